@@ -1,0 +1,41 @@
+"""Shard, balance and train on large, imbalanced data with TensorFlow.
+
+Each public name is imported on first use, so that converting never waits for TensorFlow and
+loading never waits for the trainer.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from tfpipe.errors import UserError
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Balance": "tfpipe.loader.balance",
+    "adopt": "tfpipe.converter.adoption",
+    "bucket": "tfpipe.loader.operators",
+    "demo": "tfpipe.showcase",
+    "evaluate": "tfpipe.trainer.evaluation",
+    "export": "tfpipe.trainer.exporting",
+    "inspect": "tfpipe.inspection",
+    "load": "tfpipe.loader.stream",
+    "load_model": "tfpipe.trainer.run",
+    "predict": "tfpipe.trainer.prediction",
+    "rebalance": "tfpipe.loader.operators",
+    "shard": "tfpipe.converter.conversion",
+    "train": "tfpipe.trainer.training",
+    "verify": "tfpipe.shards.verification",
+}
+__all__ = ["UserError"]
+__all__ += _HOMES
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tfpipe' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Sources -> shards. Nothing here imports TensorFlow."""

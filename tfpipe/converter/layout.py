@@ -1,0 +1,174 @@
+"""Between the two kinds of task: settle classes, carve splits, and give each row its place."""
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from tfpipe import ragged
+from tfpipe.converter import partition
+from tfpipe.converter.encoding import Summary, read_keys
+from tfpipe.errors import UserError
+from tfpipe.features.classes import Categorical
+from tfpipe.shards import index
+from tfpipe.shards.manifest import File, Split
+from tfpipe.spec import Partition, Spec
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A label feature's values for some rows."""
+
+    feature: Categorical
+    members: list[list[int]]
+    """The class numbers of each distinct choice."""
+    codes: np.ndarray
+    """Each row's choice."""
+
+    def class_counts(self) -> np.ndarray:
+        rows = np.repeat(np.bincount(self.codes, minlength=len(self.members)), self._sizes())
+        classes = np.array([number for numbers in self.members for number in numbers], np.int64)
+        return np.bincount(classes, rows, len(self.feature.names)).astype(np.int64)
+
+    def strata(self) -> np.ndarray:
+        return np.array(self.feature.strata(self.members, self.class_counts()))[self.codes]
+
+    def _sizes(self) -> list[int]:
+        return list(map(len, self.members))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A split's rows, in source order. A row's position is its `row_id`."""
+
+    features: list[str]
+    keys: dict[str, np.ndarray]
+    labels: dict[str, Labels]
+
+    def __len__(self) -> int:
+        return len(self.keys["order"])
+
+    def take(self, rows: np.ndarray) -> Self:
+        return replace(
+            self,
+            keys={name: values[rows] for name, values in self.keys.items()},
+            labels={name: replace(each, codes=each.codes[rows]) for name, each in self.labels.items()},
+        )
+
+    def folds(self) -> np.ndarray:
+        return self.keys.get("fold", np.zeros(len(self), np.int8))
+
+    def cells(self) -> np.ndarray:
+        strata = [each.strata() for each in self.labels.values()]
+        return partition.combine([*strata, self.folds()], len(self)).astype(np.int32)
+
+    def strata_and_groups(self, part: Partition) -> tuple[np.ndarray, np.ndarray]:
+        strata = [self.labels[name].strata() for name in part.stratify]
+        groups = self.keys[f"group:{part.group_by}"] if part.group_by else np.arange(len(self))
+        return partition.combine(strata, len(self)), partition.combine([groups], len(self))
+
+    def describe(self, cells: np.ndarray, shards: list[File], record_bytes: int) -> Split:
+        example_of_cell = np.zeros(cells.max() + 1, np.int64)
+        example_of_cell[cells] = np.arange(len(self))
+        histogram = np.bincount(self.keys["length"])
+        tallies: dict[str, dict[str, int]] = {}
+        for key in (key for key in self.keys if key.startswith("tally:")):
+            _, tally, feature = key.split(":", 2)
+            tallies.setdefault(feature, {})[tally] = int(self.keys[key].sum())
+        return Split(
+            rows=len(self),
+            record_bytes=record_bytes,
+            features=self.features,
+            shards=shards,
+            class_counts={name: each.class_counts().tolist() for name, each in self.labels.items()},
+            cell_counts=np.bincount(cells).tolist(),
+            cell_strata={
+                name: each.strata()[example_of_cell].tolist() for name, each in self.labels.items()
+            },
+            cell_folds=self.folds()[example_of_cell].tolist(),
+            lengths=np.flatnonzero(histogram).tolist(),
+            length_counts=histogram[histogram > 0].tolist(),
+            tallies=tallies,
+        )
+
+
+def lay_out(spec: Spec, work: str, chunks: list[Summary]) -> tuple[Spec, dict[str, Rows]]:
+    """The spec with all classes listed, and the rows of every split, holdouts included."""
+    read = {split: _read_split(work, split, chunks) for split in spec.splits}
+    features = dict(spec.features)
+    for name, feature in spec.features.items():
+        if isinstance(feature, Categorical):
+            seen = [each for _, choices in read.values() for each in choices.get(name, [])]
+            features[name] = feature = feature.with_classes(seen)
+            if not feature.names:
+                raise UserError(f"Feature {name!r} has no value in any split. Check its column.")
+    spec = replace(spec, features=features)
+
+    splits = {}
+    for split, (rows, choices) in read.items():
+        labels = {name: _labels(spec, name, choices[name], rows) for name in choices}
+        splits |= _divide(spec, split, replace(rows, labels=labels))
+    return spec, splits
+
+
+def _read_split(work: str, split: str, chunks: list[Summary]) -> tuple[Rows, dict[str, list[str]]]:
+    chunks = [chunk for chunk in chunks if chunk.split == split and chunk.rows]
+    sizes = [chunk.rows for chunk in chunks]
+    if not 0 < sum(sizes) <= index.MAX_ROWS:
+        raise UserError(
+            f"Split {split!r} has {sum(sizes):,} usable rows; it needs 1 to {index.MAX_ROWS:,}."
+        )
+    table = pa.concat_tables(read_keys(work, chunk.number) for chunk in chunks)
+    keys = {"chunk": np.repeat(np.array([chunk.number for chunk in chunks], np.int32), sizes)}
+    choices = {}
+    for name in table.column_names:
+        column = table[name].combine_chunks()
+        if not pa.types.is_dictionary(column.type):
+            keys[name] = column.to_numpy(zero_copy_only=False)
+            continue
+        # Coded again, by first use: that drops the values of skipped rows.
+        used = column.indices.dictionary_encode()
+        keys[name] = used.indices.to_numpy()
+        if name.startswith("choice:"):
+            choices[name.partition(":")[2]] = column.dictionary.take(used.dictionary).to_pylist()
+    return Rows(chunks[0].features, keys, {}), choices
+
+
+def _labels(spec: Spec, name: str, choices: list[str], rows: Rows) -> Labels:
+    feature = spec.features[name]
+    assert isinstance(feature, Categorical)
+    values = [feature.members(choice) for choice in choices]
+    numbers = feature.number_of([value for each in values for value in each])
+    bounds = ragged.offsets_of(np.array(list(map(len, values)))).tolist()
+    members = [sorted(set(numbers[start:end])) for start, end in itertools.pairwise(bounds)]
+    return Labels(feature, members, rows.keys.pop(f"choice:{name}"))
+
+
+def _divide(spec: Spec, split: str, rows: Rows) -> dict[str, Rows]:
+    parts = {split: rows}
+    if split == "train" and spec.holdout:
+        carved = partition.hold_out(spec.holdout, *rows.strata_and_groups(spec.holdout))
+        parts = {name: rows.take(numbers) for name, numbers in carved.items()}
+    if split == "train" and spec.folds:
+        train = parts["train"]
+        train.keys["fold"] = partition.assign_folds(spec.folds, *train.strata_and_groups(spec.folds))
+    return parts
+
+
+def is_well_mixed(rows: Rows) -> bool:
+    """Whether each label's classes are spread through the source as by a shuffle, or better."""
+    for strata in (each.strata() for each in rows.labels.values()):
+        shares = np.bincount(strata) / len(rows)
+        chance = float(np.sum(shares**2))
+        alike = np.count_nonzero(strata[1:] == strata[:-1])
+        if alike - len(rows) * chance > 2 + 4 * np.sqrt(len(rows) * chance * (1 - chance)):
+            return False
+        # Neighbours miss a rare class that sits in one place, and slow drifts.
+        expected = np.outer(np.bincount(tenth := np.arange(len(rows)) * 10 // len(rows)), shares)
+        found = np.zeros_like(expected)
+        np.add.at(found, (tenth, strata), 1)
+        if np.any(np.abs(found - expected) > 2 + 5 * np.sqrt(expected)):
+            return False
+    return True

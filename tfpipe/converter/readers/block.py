@@ -1,0 +1,69 @@
+"""What readers yield, and what they share."""
+
+import io
+import posixpath
+import zipfile
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tfpipe import storage
+from tfpipe.errors import UserError, listing
+
+BLOCK_BYTES = 8 << 20
+MAX_ROW_BYTES = 64 << 20
+CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zip": None}
+
+
+@dataclass(frozen=True)
+class Block:
+    columns: dict[str, pa.Array]
+    """Those of the wanted columns that the file has."""
+    available: Sequence[str]
+    numbers: np.ndarray
+    """Each row's place in the file, from 1."""
+    unit: str = "row"
+    unreadable: dict[int, str] = field(default_factory=dict)
+    """Place -> reason, for rows that are not in `columns`."""
+    extents: np.ndarray | None = None
+    """`[rows, 2]`: the offset and size of each record in a plain TFRecord file."""
+
+
+def fold_name(name: str) -> str:
+    return name.strip().casefold()
+
+
+def find_columns(wanted: Collection[str], available: Sequence[str]) -> dict[str, int]:
+    """Each wanted column's position: by its exact name, else ignoring case and outer spaces."""
+    found = {}
+    for name in wanted:
+        matches = [n for n, each in enumerate(available) if each == name] or [
+            n for n, each in enumerate(available) if fold_name(each) == fold_name(name)
+        ]
+        if len(matches) > 1:
+            twins = listing(available[n] for n in matches)
+            raise UserError(f"more than one column could be {name!r}: {twins}. Rename one.")
+        if matches:
+            found[name] = matches[0]
+    return found
+
+
+@contextmanager
+def open_text(path: str, encoding: str) -> Iterator[Any]:
+    """A stream of the file's text as UTF-8 bytes, decompressed as its name says."""
+    suffix = posixpath.splitext(path)[1].lower()
+    with ExitStack() as stack:
+        stream = stack.enter_context(storage.open_file(path))
+        if suffix == ".zip":
+            archive = stack.enter_context(zipfile.ZipFile(stream))
+            names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+            if len(names) != 1:
+                raise UserError(f"the archive holds {listing(names)}, not one table. Unpack it.")
+            stream = pa.PythonFile(stack.enter_context(archive.open(names[0])), "r")
+        elif suffix in CODECS:
+            stream = pa.CompressedInputStream(stream, CODECS[suffix])
+        yield io.BufferedReader(pa.transcoding_input_stream(stream, encoding, "utf-8"))

@@ -1,0 +1,199 @@
+"""CSV and TSV. Every cell stays the bytes that were written; features give them meaning."""
+
+import codecs
+import csv
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from tfpipe.converter.readers.block import (
+    BLOCK_BYTES,
+    MAX_ROW_BYTES,
+    Block,
+    find_columns,
+    fold_name,
+    open_text,
+)
+from tfpipe.errors import UserError, brief
+from tfpipe.features.cells import TOO_LARGE, flags
+from tfpipe.spec import Source
+
+_DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"
+_LINES_SEARCHED = 100
+_BYTES_SEARCHED = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Header:
+    names: list[str]
+    delimiter: str
+    size: int
+    """Bytes before the first row."""
+
+
+class _Quoting:
+    """Arrow's parser accepts any quoting, so one stray quote would merge rows unnoticed."""
+
+    def __init__(self, delimiter: str) -> None:
+        edge = re.escape(delimiter) + r"\r\n"
+        quoted = rf'(?<![^{edge}])"[^"]*+(?:""[^"]*+)*+"'
+        cells = rf'(?:[^"\r\n]++|{quoted}(?=[{edge}])|(?<=[^{edge}])")*+'
+        self.rows = re.compile(rf"(?:{cells}[\r\n])*+".encode())
+        self.broken = re.compile(rf"{cells}{quoted}[^{edge}]".encode())
+        self.open = re.compile(rf'{cells}"'.encode())
+
+
+def read(path: str, source: Source, wanted: Collection[str], delimiter: str) -> Iterator[Block]:
+    with open_text(path, source.encoding) as stream:
+        start = stream.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
+        if not start.strip():
+            raise UserError("the file is empty.")
+        choices = source.delimiter or delimiter + _DELIMITERS.replace(delimiter, "")
+        header = _find_header(start, source.header, wanted, choices)
+        positions = find_columns(wanted, header.names)
+        body = start[header.size :]
+        quoted = source.quoted
+        if quoted is None:
+            quoted = header.delimiter != "\t" or _is_quoted_tsv(body, len(start) < BLOCK_BYTES - 3)
+        lines = start.count(b"\n", 0, header.size)
+        rows = 0
+        for text in _whole_rows(body, stream, _Quoting(header.delimiter) if quoted else None, lines):
+            block, count = _parse(text, header, positions, quoted, rows)
+            rows += count
+            yield block
+
+
+def _cells(line: bytes, delimiter: str) -> list[str]:
+    try:
+        text = line.decode(errors="replace")
+        return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _find_header(
+    start: bytes, given: tuple[str, ...] | None, wanted: Collection[str], delimiters: str
+) -> _Header:
+    """The line and delimiter that show most of the wanted names. Titles above it are passed."""
+    lines = start[:_BYTES_SEARCHED].splitlines(keepends=True)[:_LINES_SEARCHED]
+    sought = set(map(fold_name, given or wanted))
+    readings = [
+        (len(sought.intersection(map(fold_name, cells))), -number, len(cells), cells, delimiter)
+        for number, line in enumerate(lines)
+        for delimiter in delimiters
+        if any(cells := _cells(line, delimiter))
+    ]
+    if not readings:
+        raise UserError("no header or row was found at the start of the file.")
+    matched, number, _, names, delimiter = max(readings, key=lambda reading: reading[:3])
+    size = sum(map(len, lines[: 1 - number]))
+    if given:
+        if list(map(fold_name, names)) != list(map(fold_name, given)):
+            fitting = [reading[-1] for reading in readings if reading[2] == len(given)]
+            delimiter, size = max(delimiters, key=fitting.count), 0
+        names = list(given)
+    elif not matched and b"\0" in lines[0]:
+        raise UserError(
+            "line 1 is not UTF-8 text. Save the file as UTF-8, or give the source its `encoding` "
+            "(utf-16 for a spreadsheet's 'Unicode text')."
+        )
+    return _Header(names, delimiter if len(names) > 1 else _NO_DELIMITER, size)
+
+
+def _is_quoted_tsv(body: bytes, is_all: bool) -> bool:
+    """TSV comes in two kinds: quoted like CSV, and plain, where a quote is a character."""
+    quoting, body = _Quoting("\t"), body + b"\n" * is_all
+    end = quoting.rows.match(body).end()  # type: ignore[union-attr]
+    if re.search(rb'(?:^|[\t\n])"[^"]*""', body[:end]):
+        return True
+    if quoting.broken.match(body, end) or (is_all and end < len(body)):
+        return False
+    # Quotes that open in one full row and close in another are characters too.
+    tabs = {line.count(b"\t") for line in body[:end].splitlines() if line}
+    return len(tabs) > 1 or not re.search(rb'(?:^|[\t\n])"[^"\n\t]*\t[^"]*\n|\t"[^"\n]*\n[^"]*\t', body)
+
+
+def _whole_rows(text: bytes, stream: Any, quoting: _Quoting | None, lines: int) -> Iterator[bytes]:
+    while True:
+        more = stream.read(BLOCK_BYTES)
+        if not more:
+            text += b"\n"
+        if quoting:
+            end = quoting.rows.match(text).end()  # type: ignore[union-attr]
+        else:
+            end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+        if end:
+            yield text[:end]
+        lines += text.count(b"\n", 0, end)
+        text = text[end:]
+        if not more and not text:
+            return
+        is_stuck = not more or len(text) > MAX_ROW_BYTES
+        place = f"line {lines + 1} ({brief(text[:80].decode(errors='replace'))})"
+        if quoting and (quoting.broken.match(text) or (is_stuck and quoting.open.match(text))):
+            raise UserError(
+                f"{place} has a quoted cell that does not end where its closing quote should be"
+                f"{f', or that {TOO_LARGE}' if len(text) > MAX_ROW_BYTES else ''}. Double each "
+                "quote inside a cell, or set `quoted: false` if quotes are plain characters."
+            )
+        if is_stuck:
+            raise UserError(f"{place} has a cell that {TOO_LARGE}.")
+        text += more
+
+
+def _parse(
+    text: bytes, header: _Header, positions: dict[str, int], quoted: bool, rows_before: int
+) -> tuple[Block, int]:
+    """The block, and how many rows `text` held, readable or not."""
+    passed: list[int] = []
+    unreadable = {}
+
+    def note_ragged(row: Any) -> str:
+        passed.append(row.number)
+        if row.text.strip(_DELIMITERS + ' "'):
+            unreadable[rows_before + row.number] = (
+                f"it has {row.actual_columns} cells, but the header has {row.expected_columns}: "
+                f"{brief(row.text)}. Quote any cell that holds {header.delimiter!r}."
+            )
+        return "skip"
+
+    keys = [str(number) for number in range(len(header.names))]
+    table = arrow_csv.read_csv(
+        pa.py_buffer(text),
+        arrow_csv.ReadOptions(column_names=keys, use_threads=False, block_size=len(text) + 1),
+        arrow_csv.ParseOptions(
+            delimiter=header.delimiter,
+            quote_char='"' if quoted else False,
+            newlines_in_values=True,
+            invalid_row_handler=note_ragged,
+        ),
+        arrow_csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.binary())),
+    )
+    count = len(table) + len(passed)
+    numbers = rows_before + np.delete(np.arange(1, count + 1), np.array(passed, int) - 1)
+    blank = _rows_matching(table, [r"^\s*$"] * len(keys))
+    repeats = _rows_matching(table, [rf"^\x{{EF}}?\x{{BB}}?\x{{BF}}?\Q{n}\E$" for n in header.names])
+    if len(keys) > 1:
+        unreadable |= dict.fromkeys(numbers[repeats].tolist(), "it repeats the header. Remove it.")
+        blank = np.union1d(blank, repeats)
+    kept = np.delete(np.arange(len(table)), blank)
+    columns = {name: table[number].combine_chunks() for name, number in positions.items()}
+    if len(blank):
+        columns = {name: cells.take(kept) for name, cells in columns.items()}
+    return Block(columns, header.names, numbers[kept], unreadable=unreadable), count
+
+
+def _rows_matching(table: pa.Table, patterns: list[str]) -> np.ndarray:
+    rows = np.arange(len(table))
+    for column, pattern in zip(table.columns, patterns, strict=True):
+        if len(rows):
+            cells = column if len(rows) == len(table) else column.take(rows)
+            rows = rows[flags(pc.match_substring_regex(cells, pattern))]
+    return rows

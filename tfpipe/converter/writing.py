@@ -1,0 +1,144 @@
+"""The second kind of task: gather one shard's rows from the encoded chunks, and write it."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tfpipe import parallel, ragged, storage
+from tfpipe.converter.encoding import entries_path
+from tfpipe.converter.layout import Rows
+from tfpipe.converter.workspace import Workspace
+from tfpipe.shards import example, index, records
+from tfpipe.shards.manifest import File
+
+_PIECE_BYTES = 4 << 20
+_ROWS_PER_PASS = 1 << 18
+_GZIP_LEVEL = 2  # Level 6 takes three times as long and saves 5% more of token ids.
+_GZIP_FRAMING = 31
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a split's rows lie. The arrays are in storage order."""
+
+    shards: list[File]
+    row_ids: np.ndarray
+    sizes: np.ndarray
+
+
+def write_file(folder: str, name: str, pieces: Iterable, count: int | None = None) -> File:
+    digest, size = hashlib.sha256(), 0
+    with storage.create(storage.join(folder, name)) as file:
+        for piece in pieces:
+            file.write(piece)
+            digest.update(piece)
+            size += len(piece)
+    return File(path=name, bytes=size, sha256=digest.hexdigest(), records=count)
+
+
+def write_shards(
+    split: str, rows: Rows, space: Workspace, shard_bytes: int, gzip: bool, run: parallel.Run
+) -> Placement:
+    label_entries = {
+        name: example.entry(name, pa.array(each.members, pa.large_list(pa.int64())))
+        for name, each in rows.labels.items()
+    }
+
+    def late_entries(row_ids: np.ndarray) -> pa.Array:
+        """Those that were not known when the row was encoded."""
+        labels = [each.take(rows.labels[name].codes[row_ids]) for name, each in label_entries.items()]
+        return example.concatenate(*labels, example.entry("row_id", ragged.singles(row_ids)))
+
+    def record_sizes(row_ids: np.ndarray) -> np.ndarray:
+        entries = rows.keys["size"][row_ids] + np.diff(ragged.bytes_of(late_entries(row_ids))[1])
+        return example.example_sizes(entries) + records.FRAME_BYTES
+
+    order = np.argsort(rows.keys["order"])
+    passes = np.split(order, range(_ROWS_PER_PASS, len(order), _ROWS_PER_PASS))
+    sizes = np.concatenate([record_sizes(row_ids) for row_ids in passes])
+    parts = _equal_parts(order, sizes, shard_bytes)
+    tasks = (
+        partial(
+            _write_shard,
+            space.work,
+            space.staged,
+            f"{split}-{number:05d}-of-{len(parts):05d}.tfrecord{'.gz' * gzip}",
+            {key: rows.keys[key][row_ids] for key in ("chunk", "start", "size")},
+            late_entries(row_ids),
+        )
+        for number, row_ids in enumerate(parts)
+    )
+    return Placement(list(run(tasks)), order, sizes)
+
+
+def _equal_parts(items: np.ndarray, sizes: np.ndarray, part_bytes: int) -> list[np.ndarray]:
+    starts = ragged.offsets_of(sizes)
+    count = min(len(items), -(-int(starts[-1]) // part_bytes))
+    cuts = np.unique(np.searchsorted(starts, np.arange(1, count) * starts[-1] // count))
+    return np.split(items, cuts[(cuts > 0) & (cuts < len(items))])
+
+
+def _write_shard(
+    work: str, staged: str, name: str, keys: dict[str, np.ndarray], late_entries: pa.Array
+) -> File:
+    receipt = storage.join(work, f"{name}.json")
+    if storage.exists(receipt):
+        return File(**json.loads(storage.read(receipt)))
+    by_chunk = np.argsort(keys["chunk"], kind="stable")
+    groups = np.split(by_chunk, np.flatnonzero(np.diff(keys["chunk"][by_chunk])) + 1)
+    entries = pa.concat_arrays([_read_entries(work, keys, group) for group in groups])
+    places = np.argsort(by_chunk)
+    pieces = (
+        records.frame(example.examples(entries.take(places[part]), late_entries.take(part)))
+        for part in _equal_parts(np.arange(len(places)), keys["size"] + 64, _PIECE_BYTES)
+    )
+    file = write_file(staged, name, _gzip(pieces) if name.endswith(".gz") else pieces, len(places))
+    storage.write(receipt, storage.to_json(asdict(file)))
+    return file
+
+
+def _read_entries(work: str, keys: dict[str, np.ndarray], rows: np.ndarray) -> pa.Array:
+    starts = keys["start"][rows]
+    bounds = np.stack([starts, starts + keys["size"][rows]], axis=1).ravel() - starts[0]
+    with storage.open_file(entries_path(work, keys["chunk"][rows[0]])) as file:
+        data = file.read_at(int(bounds[-1]), int(starts[0]))
+    # The odd items are the gaps: rows that went to other splits.
+    return ragged.binary(data, bounds).take(np.arange(0, len(bounds), 2))
+
+
+def _gzip(pieces: Iterable) -> Iterator[bytes]:
+    compressor = zlib.compressobj(_GZIP_LEVEL, wbits=_GZIP_FRAMING)
+    yield from map(compressor.compress, pieces)
+    yield compressor.flush()
+
+
+def write_indexes(
+    split: str, rows: Rows, cells: np.ndarray, placement: Placement, folder: str
+) -> list[File]:
+    counts = np.array([file.records for file in placement.shards])
+    firsts = ragged.offsets_of(counts)[:-1]
+    starts = ragged.offsets_of(placement.sizes)[:-1]
+    row_ids = placement.row_ids
+    columns = {
+        "shard": np.repeat(np.arange(len(counts), dtype=np.int32), counts),
+        "record": ragged.ranges(np.zeros_like(counts), counts).astype(np.int32),
+        "offset": starts - np.repeat(starts[firsts], counts),
+        "size": placement.sizes,
+        "length": rows.keys["length"][row_ids],
+        "cell": cells[row_ids],
+        "row_id": row_ids,
+    }
+    return [
+        write_file(
+            folder,
+            index.file_name(split, by_cell),
+            index.pages(columns, np.argsort(groups, kind="stable")),
+        )
+        for by_cell, groups in ((False, rows.folds()[row_ids]), (True, columns["cell"]))
+    ]

@@ -1,0 +1,45 @@
+"""The one error that a user's mistake raises, and the wording that such errors share."""
+
+import difflib
+from collections.abc import Collection, Iterable
+from importlib.util import find_spec
+
+
+class UserError(ValueError):
+    """Something the caller can fix. The command prints it and exits with status 2."""
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A repr, so that control characters in users' text never reach the terminal."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def listing(values: Iterable[object], limit: int = 20) -> str:
+    shown = [brief(value) for value in values]
+    more = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + more or "none"
+
+
+def suggest(name: object, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(str(name).lower(), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {listing(known)}."
+
+
+def check_choice(what: str, name: object, known: Collection[str]) -> None:
+    if name not in known:
+        raise UserError(f"Unknown {what} {brief(name)}. {suggest(name, known)}")
+
+
+def check_at_least(minimum: float, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not value >= minimum:
+            raise UserError(f"`{name}` must be at least {minimum}, not {value}.")
+
+
+def require_extra(extra: str, module: str) -> None:
+    if find_spec(module) is None:
+        raise UserError(
+            f"This needs the package {module!r}. "
+            f'In the tfpipe checkout, run: pip install ".[{extra}]"'
+        )

@@ -1,0 +1,84 @@
+"""What every feature kind provides."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from tfpipe.errors import UserError
+from tfpipe.features.cells import Column
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where encoding finds files: those that cells name, and those that `prepare` returned."""
+
+    data: str
+    assets: str
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A feature's values for a chunk of rows. Rows that a column rejected hold anything."""
+
+    fields: dict[str, pa.LargeListArray] = field(default_factory=dict)
+    """Entries of the `tf.train.Example`: lists of integers, float32 or bytes."""
+    lengths: np.ndarray | None = None
+    """What rows are bucketed on."""
+    choices: pa.DictionaryArray | None = None
+    """Labels as text. They become class numbers once all splits have been read."""
+    tallies: dict[str, np.ndarray] = field(default_factory=dict)
+    """Per-row flags, which the manifest counts."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """One batch, as `decode` sees it."""
+
+    parsed: dict[str, Any]
+    width: "tf.Tensor"
+    seeds: "tf.Tensor"
+    """`[rows, 2]`, for stateless random ops."""
+    random_crop: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feature:
+    kind: ClassVar[str]
+    max_columns: ClassVar[float] = 1
+    reads_files: ClassVar[bool] = False
+
+    name: str
+    columns: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.columns) <= self.max_columns:
+            raise UserError(f"a {self.kind} feature cannot read {len(self.columns)} columns.")
+
+    def prepare(self, base: str) -> tuple[Self, dict[str, bytes]]:
+        """The feature with its defaults settled, and files to store beside the shards."""
+        return self, {}
+
+    def encode(self, columns: list[Column], places: Places) -> Encoded:
+        raise NotImplementedError
+
+    def outputs(self) -> list[str]:
+        """The keys that `decode` returns."""
+        return [self.name]
+
+    def fields(self) -> dict[str, Any]:
+        """For `tf.io.parse_example`. An empty record, which is a filler row, must parse too."""
+        raise NotImplementedError
+
+    def decode(self, batch: Decoding) -> dict[str, Any]:
+        return {self.name: batch.parsed[self.name]}
+
+    def to_dict(self) -> dict[str, Any]:
+        given = {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
+        del given["name"]
+        return {"kind": self.kind, **given}

@@ -1,0 +1,119 @@
+"""`dicom`: a slice, seen through windows. Only pixels are stored, never a tag."""
+
+import functools
+import io
+import warnings
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from tfpipe.errors import UserError, check_at_least
+from tfpipe.features.picture import Picture, Stored, Unusable, check_pixels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    level: float
+    width: float
+
+    def __post_init__(self) -> None:
+        check_at_least(2, width=self.width)
+
+    def apply(self, units: np.ndarray) -> np.ndarray:
+        """DICOM's linear window (PS3.3 C.11.2.1.2), from 0 to 1."""
+        return np.clip((units - (self.level - 0.5)) / (self.width - 1) + 0.5, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dicom(Picture):
+    kind: ClassVar[str] = "dicom"
+    library: ClassVar[str] = "pydicom"
+
+    windows: tuple[Window, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.windows:
+            raise UserError("`windows` needs at least one {level, width}.")
+
+    @property
+    def channels(self) -> int:
+        return len(self.windows)
+
+    def to_stored(self, content: bytes) -> Stored:
+        """One grey PNG, with the windows one below the other."""
+        import PIL.Image
+
+        with warnings.catch_warnings(action="ignore"):  # Scanners bend the standard's text fields.
+            planes = self._planes(*_read_slice(content))
+        if self.store == "resized":
+            assert self.size is not None
+            size, method = self.size[::-1], PIL.Image.Resampling.BILINEAR
+            planes = np.stack([PIL.Image.fromarray(plane).resize(size, method) for plane in planes])
+        output = io.BytesIO()
+        PIL.Image.fromarray(np.concatenate(planes)).save(output, "PNG", compress_level=1)
+        return Stored(output.getvalue())
+
+    def _planes(self, dataset: Any, pixels: np.ndarray) -> np.ndarray:
+        from pydicom.pixels import apply_modality_lut
+
+        inverted = dataset.PhotometricInterpretation == "MONOCHROME1"
+        if pixels.itemsize > 2 or "ModalityLUTSequence" in dataset:
+            return _windowed(apply_modality_lut(pixels, dataset), self.windows, inverted)
+        table = _table(pixels.dtype.kind == "i", *_rescaling(dataset), self.windows, inverted)
+        return np.take(table, pixels.astype(np.uint16), axis=1)
+
+    def to_pixels(self, content: Any) -> Any:
+        import tensorflow as tf
+
+        stacked = tf.io.decode_png(content, channels=1)
+        planes = tf.reshape(stacked, [self.channels, -1, tf.shape(stacked)[1]])
+        return tf.transpose(planes, [1, 2, 0])
+
+
+def _windowed(units: np.ndarray, windows: tuple[Window, ...], inverted: bool) -> np.ndarray:
+    planes = np.stack([np.rint(window.apply(units) * 255).astype(np.uint8) for window in windows])
+    return 255 - planes if inverted else planes
+
+
+@functools.lru_cache(maxsize=16)
+def _table(
+    signed: bool, slope: float, intercept: float, windows: tuple[Window, ...], inverted: bool
+) -> np.ndarray:
+    """Each window's grey for every 16-bit value; a series shares one."""
+    stored = np.arange(1 << 16, dtype=np.uint16).view(np.int16 if signed else np.uint16)
+    return _windowed(stored * slope + intercept, windows, inverted)
+
+
+def _rescaling(dataset: Any) -> tuple[float, float]:
+    # Enhanced CT keeps the two numbers in a functional group.
+    for groups in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for group in dataset.get(groups) or []:
+            if group.get("PixelValueTransformationSequence"):
+                return _rescaling(group.PixelValueTransformationSequence[0])
+    return float(dataset.get("RescaleSlope") or 1), float(dataset.get("RescaleIntercept") or 0)
+
+
+def _read_slice(content: bytes) -> tuple[Any, np.ndarray]:
+    import pydicom
+
+    syntax = "unknown"
+    try:
+        dataset = pydicom.dcmread(io.BytesIO(content))
+        syntax = dataset.file_meta.TransferSyntaxUID.name
+        if "PixelData" not in dataset:
+            raise Unusable("has no pixel data, or is cut short")
+        check_pixels(dataset.Rows, dataset.Columns)
+        if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
+            raise Unusable(f"has {frames} frames. Split it into one file a slice")
+        if not dataset.PhotometricInterpretation.startswith("MONOCHROME"):
+            raise Unusable(f"is in colour ({dataset.PhotometricInterpretation}); windows need grey")
+        return dataset, dataset.pixel_array
+    except Unusable:
+        raise
+    except pydicom.errors.InvalidDicomError:
+        raise Unusable("is not a DICOM file") from None
+    except Exception as error:  # Each decoder raises its own.
+        reason = " ".join(str(error).split())[:200].rstrip(".")
+        raise Unusable(f"cannot be decoded (transfer syntax: {syntax}): {reason}") from None

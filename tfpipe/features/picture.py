@@ -1,0 +1,186 @@
+"""What `image` and `dicom` share: cells that are files, and pixels fitted to one shape at load."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from tfpipe import ragged, storage
+from tfpipe.errors import UserError, require_extra
+from tfpipe.features.base import Decoding, Encoded, Feature, Places
+from tfpipe.features.cells import Column
+
+MAX_PIXELS = 100_000_000
+MAX_FILE_BYTES = 512 << 20
+DEFAULT_SIZE = (224, 224)
+
+_MAX_PATH_BYTES = 4096
+
+
+class Unusable(Exception):
+    """A file that cannot be stored; the message continues "which ..."."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    content: bytes
+    orientation: int = 1
+    """EXIF's number for how the pixels must be turned."""
+    is_webp: bool = False
+
+
+def path_in(cell: bytes, data: str) -> str | None:
+    """The file that a cell names, or None if the cell is a file's content."""
+    if len(cell) > _MAX_PATH_BYTES or b"\0" in cell:
+        return None
+    return storage.join(data, os.fsdecode(cell).strip().replace("\\", "/"))
+
+
+def file_cells(column: Column) -> list[bytes]:
+    if pa.types.is_struct(column.cells.type) and "bytes" in column.cells.type.names:
+        # How Hugging Face datasets store images in Parquet.
+        column = Column(column.name, column.cells.field("bytes"), column.problems)
+    return column.raw().to_pylist()
+
+
+def check_pixels(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise Unusable(f"has {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Picture(Feature):
+    reads_files: ClassVar[bool] = True
+    library: ClassVar[str]
+
+    size: tuple[int, ...] | None = None
+    """Height and width to resize to."""
+    crop: tuple[int, ...] | None = None
+    """Height and width to cut out, after any resizing. Smaller pictures are padded."""
+    store: Literal["original", "resized"] = "original"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in ("size", "crop"):
+            sides = getattr(self, option)
+            if sides is not None:
+                if len(sides) not in (1, 2) or min(sides) < 1 or sides[0] * sides[-1] > MAX_PIXELS:
+                    raise UserError(f"`{option}` is one side or [height, width], in pixels.")
+                object.__setattr__(self, option, (sides[0], sides[-1]))
+        if not (self.size or self.crop):
+            object.__setattr__(self, "size", DEFAULT_SIZE)
+        if self.store == "resized" and not self.size:
+            raise UserError("`store: resized` needs a `size`.")
+
+    @property
+    def channels(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*(self.crop or self.size or ()), self.channels)
+
+    @property
+    def _orientation(self) -> str:
+        return f"{self.name}/orientation"
+
+    def to_stored(self, content: bytes) -> Stored:
+        raise NotImplementedError
+
+    def to_pixels(self, content: Any) -> Any:
+        """A string tensor of `Stored.content` -> uint8 `[height, width, channels]`."""
+        raise NotImplementedError
+
+    def encode(self, columns: list[Column], places: Places) -> Encoded:
+        require_extra("vision", self.library)
+        stored = []
+        for row, cell in enumerate(file_cells(columns[0])):
+            try:
+                stored.append(self.to_stored(_content(cell, places.data)))
+            except Unusable as reason:
+                columns[0].reject([row], f"which {reason}.", limit=_MAX_PATH_BYTES)
+                stored.append(Stored(b""))
+        contents = pa.array([each.content for each in stored], pa.large_binary())
+        fields = {self.name: ragged.singles(contents)}
+        orientations = np.array([each.orientation for each in stored])
+        turned = orientations != 1
+        fields[self._orientation] = ragged.lists(orientations[turned], turned)
+        return Encoded(fields, tallies={"webp": np.array([each.is_webp for each in stored])})
+
+    def fields(self) -> dict[str, Any]:
+        import tensorflow as tf
+
+        return {
+            self.name: tf.io.FixedLenFeature([], tf.string, ""),
+            self._orientation: tf.io.FixedLenFeature([], tf.int64, 1),
+        }
+
+    def decode(self, batch: Decoding) -> dict[str, Any]:
+        import tensorflow as tf
+
+        def decode_one(row: tuple) -> Any:
+            content, orientation, seed = row
+            return tf.cond(
+                content == b"",
+                lambda: tf.zeros(self.shape, tf.uint8),
+                lambda: self._fit(
+                    _upright(self.to_pixels(content), orientation),
+                    seed if batch.random_crop else None,
+                ),
+            )
+
+        rows = (batch.parsed[self.name], batch.parsed[self._orientation], batch.seeds)
+        signature = tf.TensorSpec(self.shape, tf.uint8)
+        return {self.name: tf.map_fn(decode_one, rows, fn_output_signature=signature)}
+
+    def _fit(self, pixels: Any, seed: Any) -> Any:
+        import tensorflow as tf
+
+        if self.size and self.store == "original":
+            pixels = _resize(pixels, self.size)
+        if self.crop:
+            spare = tf.shape(pixels)[:2] - self.crop
+            if seed is None:
+                corner = tf.maximum(spare, 0) // 2
+            else:
+                draws = tf.random.stateless_uniform([2], seed, 0, 1 << 30, tf.int32)
+                corner = draws % (tf.maximum(spare, 0) + 1)
+            pixels = pixels[corner[0] :, corner[1] :][: self.crop[0], : self.crop[1]]
+            pixels = tf.image.resize_with_crop_or_pad(pixels, *self.crop)
+        return tf.ensure_shape(pixels, self.shape)
+
+
+def _content(cell: bytes, data: str) -> bytes:
+    path = path_in(cell, data)
+    if path is None:
+        return cell
+    info = storage.info(path)
+    if not info.is_file:
+        raise Unusable(f"names no file (looked for {path!r})")
+    if info.size > MAX_FILE_BYTES:
+        raise Unusable(f"is over the limit of {MAX_FILE_BYTES >> 20} MB for one file")
+    return storage.read(path)
+
+
+def _upright(pixels: Any, orientation: Any) -> Any:
+    import tensorflow as tf
+
+    def turn() -> Any:
+        flat = tf.cond(orientation > 4, lambda: tf.transpose(pixels, [1, 0, 2]), lambda: pixels)
+        # Orientations 1 and 5 flip nothing, 2 and 6 the columns, 3 and 7 both, 4 and 8 the rows.
+        flips = tf.gather([[False, False], [False, True], [True, True], [True, False]], quarter)
+        return tf.reverse(flat, tf.where(flips)[:, 0])
+
+    quarter = (orientation - 1) % 4
+    return tf.cond(orientation == 1, lambda: pixels, turn)
+
+
+def _resize(pixels: Any, size: tuple[int, ...]) -> Any:
+    import tensorflow as tf
+
+    def resample() -> Any:
+        return tf.saturate_cast(tf.image.resize(pixels, size, antialias=True) + 0.5, tf.uint8)
+
+    return tf.cond(tf.reduce_all(tf.shape(pixels)[:2] == size), lambda: pixels, resample)

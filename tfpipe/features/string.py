@@ -1,0 +1,28 @@
+"""`string`: kept as written, such as an id."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from tfpipe import ragged
+from tfpipe.features.base import Decoding, Encoded, Feature, Places
+from tfpipe.features.cells import Column
+
+
+@dataclass(frozen=True, kw_only=True)
+class String(Feature):
+    kind: ClassVar[str] = "string"
+
+    dtype: Literal["string", "bytes"] = "string"
+    """`bytes` need not be UTF-8."""
+
+    def encode(self, columns: list[Column], places: Places) -> Encoded:
+        cells = columns[0].text() if self.dtype == "string" else columns[0].bounded()
+        return Encoded({self.name: ragged.singles(cells)})
+
+    def fields(self) -> dict[str, Any]:
+        import tensorflow as tf
+
+        return {self.name: tf.io.RaggedFeature(tf.string)}
+
+    def decode(self, batch: Decoding) -> dict[str, Any]:
+        return {self.name: batch.parsed[self.name].to_tensor("", shape=[None, 1])[:, 0]}

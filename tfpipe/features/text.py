@@ -1,0 +1,74 @@
+"""`text`: one column or a pair, tokenized when the shards are written."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+from tfpipe import ragged, storage
+from tfpipe.errors import UserError
+from tfpipe.features.base import Decoding, Encoded, Places
+from tfpipe.features.cells import Column
+from tfpipe.features.tokens import Sequence
+from tfpipe.tokenizer import bundle
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Sequence):
+    kind: ClassVar[str] = "text"
+    max_columns: ClassVar[float] = 2
+
+    tokenizer: str
+    truncate: Literal["head", "tail", "head_tail"] = "head"
+    stored_in: str | None = None
+    """Set by the converter: the folder, beside the shards, that holds the tokenizer's files."""
+
+    @property
+    def is_pair(self) -> bool:
+        return len(self.columns) == 2
+
+    @property
+    def _types(self) -> str:
+        return f"{self.name}/token_type_ids"
+
+    def prepare(self, base: str) -> tuple[Self, dict[str, bytes]]:
+        files = bundle.resolve(self.tokenizer, base)
+        facts = bundle.facts_of(files)
+        max_length = self.max_length or facts["max_length"]
+        specials = sum(map(len, facts["pair" if self.is_pair else "single"]["specials"]))
+        if max_length < specials + len(self.columns):
+            raise UserError(
+                f"Feature {self.name!r}: `max_length` {max_length} leaves no room for text "
+                f"beside the tokenizer's {specials} special tokens."
+            )
+        folder = f"tokenizers/{bundle.digest_of(files)}"
+        prepared = replace(self, max_length=max_length, pad_id=facts["pad_id"], stored_in=folder)
+        return prepared, {f"{folder}/{name}": content for name, content in files.items()}
+
+    def encode(self, columns: list[Column], places: Places) -> Encoded:
+        from tfpipe.tokenizer.encoder import open_encoder
+
+        assert self.stored_in is not None
+        assert self.max_length is not None
+        encoder = open_encoder(storage.join(places.assets, self.stored_in))
+        result = encoder([column.text() for column in columns], self.max_length, self.truncate)
+        fields = {self.name: result.ids}
+        if result.type_ids is not None:
+            fields[self._types] = result.type_ids
+        return Encoded(
+            fields, lengths=ragged.lengths_of(result.ids), tallies={"truncated": result.truncated}
+        )
+
+    def fields(self) -> dict[str, Any]:
+        fields = super().fields()
+        return {**fields, self._types: fields[self.name]} if self.is_pair else fields
+
+    def decode(self, batch: Decoding) -> dict[str, Any]:
+        import tensorflow as tf
+
+        lengths = batch.parsed[self.name].row_lengths()
+        inputs = {
+            "input_ids": self.padded(batch, self.name, self.pad_id),
+            "attention_mask": tf.sequence_mask(lengths, batch.width, tf.int32),
+        }
+        if self.is_pair:
+            inputs["token_type_ids"] = self.padded(batch, self._types, 0)
+        return {self.name: inputs}

@@ -1,0 +1,1 @@
+"""The format on disk: records, index and manifest. Nothing here imports TensorFlow."""

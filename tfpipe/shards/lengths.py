@@ -1,0 +1,40 @@
+"""Bucket widths from a split's length histogram."""
+
+import numpy as np
+
+from tfpipe.shards.manifest import Split
+
+AUTO_BUCKETS = 8
+# Matrix units work on multiples of 8, so other widths would be padded anyway.
+_WIDTH_STEP = 8
+_MAX_CANDIDATES = 512
+# A further shape costs a compilation, so it must save this share of the token slots.
+_WORTH_A_BUCKET = 0.005
+
+
+def choose_widths(split: Split, count: int = AUTO_BUCKETS) -> list[int]:
+    """At most `count` widths that leave the least padding."""
+    lengths = np.maximum(split.lengths, 1)
+    step = _WIDTH_STEP * -(-lengths[-1] // (_WIDTH_STEP * _MAX_CANDIDATES))
+    widths, bins = np.unique(np.minimum(-(-lengths // step) * step, lengths[-1]), return_inverse=True)
+    rows_up_to = np.cumsum(np.bincount(bins, split.length_counts))
+    # added[i, j]: the slots of a bucket of width j whose narrower neighbour has width i.
+    added = (rows_up_to[None, :] - rows_up_to[:, None]) * widths[None, :]
+    added[np.tril_indices(len(widths))] = np.inf
+    slots = rows_up_to * widths
+    neighbours = []
+    for _ in range(count - 1):
+        totals = slots[:, None] + added
+        if totals[:, -1].min() > slots[-1] * (1 - _WORTH_A_BUCKET):
+            break
+        slots = totals.min(axis=0)
+        neighbours.append(totals.argmin(axis=0))
+    chosen = [len(widths) - 1]
+    for narrower in reversed(neighbours):
+        chosen.append(narrower[chosen[-1]])
+    return widths[chosen[::-1]].tolist()
+
+
+def padding_share(split: Split, widths: list[int]) -> float:
+    slots = np.asarray(widths)[np.searchsorted(widths, split.lengths)]
+    return float(1 - np.dot(split.lengths, split.length_counts) / np.dot(slots, split.length_counts))

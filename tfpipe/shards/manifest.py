@@ -1,0 +1,112 @@
+"""`manifest.json`: what a folder of shards holds. It is written last."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from tfpipe import storage
+from tfpipe.errors import UserError, suggest
+from tfpipe.spec import Spec, parse_spec
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SKIPPED = "skipped.jsonl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class File:
+    path: str
+    """Relative to the folder, except for files that were adopted in place."""
+    bytes: int
+    sha256: str
+    records: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    rows: int
+    record_bytes: int
+    """Before any compression."""
+    features: list[str]
+    shards: list[File]
+    class_counts: dict[str, list[int]]
+    cell_counts: list[int]
+    """Rows in each cell: each combination of strata and fold that occurs."""
+    cell_strata: dict[str, list[int]]
+    """For each label feature, every cell's class. For a multilabel, its rarest label."""
+    cell_folds: list[int]
+    lengths: list[int]
+    length_counts: list[int]
+    tallies: dict[str, dict[str, int]]
+    """By feature: how many rows were truncated, and the like."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    spec: Spec
+    splits: dict[str, Split]
+    compression: str | None
+    adopted: bool
+    skipped_rows: int
+    files: list[File]
+    """All files but the shards: indexes, tokenizers, and the list of skipped rows."""
+
+    def split(self, name: str) -> Split:
+        if name not in self.splits:
+            raise UserError(f"The shards have no split {name!r}. {suggest(name, self.splits)}")
+        return self.splits[name]
+
+    def all_files(self) -> list[File]:
+        return [*(file for split in self.splits.values() for file in split.shards), *self.files]
+
+    def to_json(self) -> bytes:
+        rest = vars(self) | {
+            "spec": self.spec.to_dict(),
+            "splits": {name: dataclasses.asdict(split) for name, split in self.splits.items()},
+            "files": [dataclasses.asdict(file) for file in self.files],
+        }
+        return storage.to_json({"format": "tfpipe-shards", "format_version": FORMAT_VERSION} | rest)
+
+    @classmethod
+    def read(cls, folder: str, read: Callable[[str], bytes] = storage.read) -> Self:
+        path = storage.join(folder, MANIFEST)
+        try:
+            content = read(path)
+        except (FileNotFoundError, NotADirectoryError):
+            raise UserError(
+                f"{folder} has no {MANIFEST}: it holds no shards, or their conversion did not "
+                "finish. Run `tfpipe shard` (again), or `tfpipe adopt` for another tool's files."
+            ) from None
+        stored = read_versioned(content, path, "tfpipe-shards", FORMAT_VERSION)
+        try:
+            stored["spec"] = parse_spec(stored["spec"], path)
+            stored["files"] = [File(**file) for file in stored["files"]]
+            stored["splits"] = {
+                name: Split(**split | {"shards": [File(**file) for file in split["shards"]]})
+                for name, split in stored["splits"].items()
+            }
+            return cls(**stored)
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{path} is damaged ({error!r}). Convert the data again.") from None
+
+
+def used_ids_file(spec: Spec, feature: str) -> str:
+    """A bitmap of the token ids that occur. Numbered, since a feature's name may be any text."""
+    return f"used-ids-{list(spec.features).index(feature)}.bits"
+
+
+def read_versioned(content: bytes, path: str, kind: str, newest: int) -> dict[str, Any]:
+    try:
+        stored = json.loads(content)
+        is_ours, version = stored.pop("format") == kind, int(stored.pop("format_version"))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        is_ours = False
+    if not is_ours:
+        raise UserError(f"{path} is damaged, or was not written by tfpipe.")
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}; this tfpipe reads up to {newest}. Upgrade it."
+        )
+    return stored

@@ -1,0 +1,45 @@
+"""`tfpipe verify`: every checksum and every record."""
+
+from functools import partial
+
+from tqdm import tqdm
+
+from tfpipe import parallel, storage
+from tfpipe.shards import example, records
+from tfpipe.shards.manifest import File, Manifest
+
+# Checking a byte takes about a tenth of the time of converting one.
+_RELATIVE_COST = 10
+
+
+def verify(shards: storage.PathLike) -> list[str]:
+    """One line for each bad file; none if the shards are whole."""
+    folder = storage.absolute(shards)
+    files = Manifest.read(folder).all_files()
+    with parallel.start("local", None, sum(file.bytes for file in files) // _RELATIVE_COST) as run:
+        checks = run(partial(_check, storage.join(folder, file.path), file) for file in files)
+        return list(filter(None, tqdm(checks, "verifying", len(files), unit="file", disable=None)))
+
+
+def size_problem(path: str, size: int | None, file: File) -> str | None:
+    if size is None:
+        return f"{path} is missing."
+    return f"{path} has {size:,} bytes instead of {file.bytes:,}." if size != file.bytes else None
+
+
+def _check(path: str, file: File) -> str | None:
+    if problem := size_problem(path, storage.info(path).size, file):
+        return problem
+    if file.records is not None:
+        count = 0
+        try:
+            for record in records.read_records(path):
+                count += 1
+                example.check(record)
+        except records.Damaged as error:
+            return f"{path} {error}."
+        except ValueError as error:
+            return f"{path}: record {count} {error}."
+        if count != file.records:
+            return f"{path} has {count:,} records instead of {file.records:,}."
+    return None if storage.sha256(path) == file.sha256 else f"{path} fails its checksum."

@@ -1,0 +1,1 @@
+"""Text -> token ids, equal to transformers' own, in bulk."""

@@ -1,0 +1,129 @@
+"""Columns of text -> token ids with special tokens, cut to a length."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tokenizers
+
+from tfpipe import ragged, storage
+from tfpipe.tokenizer import words
+from tfpipe.tokenizer.bundle import CHARACTERS, FIRST_BYTE_ID, Bundle, facts_of, read_bundle
+
+_ID_LISTS = pa.large_list(pa.int32())
+_TEXTS_PER_CALL = 512
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    ids: pa.LargeListArray
+    type_ids: pa.LargeListArray | None
+    truncated: np.ndarray
+
+
+def backend_of(bundle: Bundle) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_buffer(bundle["tokenizer.json"])
+    backend.no_padding()
+    backend.no_truncation()
+    return backend
+
+
+class Encoder:
+    def __init__(self, bundle: Bundle) -> None:
+        self._facts = facts_of(bundle)
+        self.plain_ids = _engine(bundle)
+
+    def __call__(self, columns: list[pa.Array], max_length: int, keep: str) -> Tokenized:
+        is_pair = len(columns) == 2
+        template = self._facts["pair" if is_pair else "single"]
+        texts = [self.plain_ids(column) for column in columns]
+        lengths = [ragged.lengths_of(text) for text in texts]
+        room = max_length - sum(map(len, template["specials"]))
+        kept = _share_room(*lengths, room) if is_pair else [np.minimum(lengths[0], room)]
+
+        # Each row is a few ranges of one pool: specials, head, tail, specials, and so on.
+        pool: list[np.ndarray] = []
+        starts: list = []
+        counts: list = []
+        for number, specials in enumerate(template["specials"]):
+            starts.append(sum(map(len, pool)))
+            counts.append(len(specials))
+            pool.append(np.array(specials, np.int32))
+            if number < len(texts):
+                bounds = sum(map(len, pool)) + ragged.offsets_of(lengths[number])
+                head = head_length(kept[number], keep)
+                starts += [bounds[:-1], bounds[1:] - (kept[number] - head)]
+                counts += [head, kept[number] - head]
+                pool.append(texts[number].flatten().to_numpy())
+        sizes = np.stack(np.broadcast_arrays(*counts), axis=1)
+        places = ragged.ranges(np.stack(np.broadcast_arrays(*starts), axis=1).ravel(), sizes.ravel())
+        row_lengths = sizes.sum(axis=1)
+
+        type_ids = None
+        if is_pair:
+            parts = zip(template["types"], pool, strict=True)
+            types = np.concatenate([np.full(len(part), kind, np.int32) for kind, part in parts])
+            type_ids = ragged.lists(types[places], row_lengths)
+        ids = ragged.lists(np.concatenate(pool)[places], row_lengths)
+        return Tokenized(ids, type_ids, np.sum(lengths, axis=0) > room)
+
+
+def head_length(kept: Any, keep: str) -> Any:
+    """How many of the `kept` tokens come from the start of the text; the rest are its end."""
+    return kept * {"head": 2, "head_tail": 1, "tail": 0}[keep] // 2
+
+
+def _share_room(first: np.ndarray, second: np.ndarray, room: int) -> list[np.ndarray]:
+    """transformers' `longest_first`: the longer text gives way, and gets the odd token."""
+    shorter = np.minimum(np.minimum(first, second), room // 2)
+    longer = np.minimum(np.maximum(first, second), room - shorter)
+    return [np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)]
+
+
+@functools.lru_cache(maxsize=2)
+def open_encoder(folder: str) -> Encoder:
+    """Cached, so that a worker's tasks share the words seen so far."""
+    return Encoder(read_bundle(folder))
+
+
+def _engine(bundle: Bundle) -> Callable[[pa.Array], pa.LargeListArray]:
+    engine = facts_of(bundle)["engine"]
+    if engine == CHARACTERS:
+        return _byte_ids
+    if engine == "tokenizers":
+        backend = backend_of(bundle)
+        if words.splits_at_spaces(backend):
+            return words.WordCache(backend)
+        return _in_groups(
+            lambda texts: [
+                each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)
+            ]
+        )
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in bundle.items():
+            storage.write(storage.join(folder, name), content)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return _in_groups(
+        lambda texts: tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    )
+
+
+def _in_groups(encode: Callable[[list[str]], list]) -> Callable[[pa.Array], pa.LargeListArray]:
+    def encode_all(texts: pa.Array) -> pa.LargeListArray:
+        return pa.concat_arrays(
+            pa.array(encode(texts.slice(start, _TEXTS_PER_CALL).to_pylist()), _ID_LISTS)
+            for start in range(0, len(texts), _TEXTS_PER_CALL)
+        )
+
+    return encode_all
+
+
+def _byte_ids(texts: pa.Array) -> pa.LargeListArray:
+    data, offsets = ragged.bytes_of(texts)
+    return pa.LargeListArray.from_arrays(offsets, data.astype(np.int32) + FIRST_BYTE_ID)
