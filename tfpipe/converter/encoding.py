@@ -17,9 +17,11 @@ from tfpipe.converter.sources import Chunk
 from tfpipe.errors import UserError
 from tfpipe.features.base import Encoded, Places
 from tfpipe.features.cells import Column
-from tfpipe.features.text import Text
+from tfpipe.features.tokens import Sequence
 from tfpipe.shards import example
 from tfpipe.spec import Spec
+
+_NO_VOCABULARY_ID = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Summary:
     problems: list[tuple[str, str]]
     """Place and reason, for each row that was left out."""
     used_ids: dict[str, str]
-    """For each text feature, a bitmap in base 64."""
+    """For each feature of token ids, a bitmap in base 64."""
     is_verbatim: bool
     """Whether the source's own records can serve as the shard's."""
 
@@ -99,9 +101,9 @@ def encode_chunk(
         features=list(encoded),
         problems=[(f"{block.unit} {place}", reasons[place]) for place in sorted(reasons)],
         used_ids={
-            name: base64.b64encode(np.packbits(np.bincount(fields[name].values) > 0)).decode()
+            name: _bitmap(fields[name].values.to_numpy())
             for name in encoded
-            if isinstance(spec.features[name], Text)
+            if isinstance(spec.features[name], Sequence)
         },
         is_verbatim=in_place and not reasons and _is_verbatim(chunk, fields),
     )
@@ -109,6 +111,12 @@ def encode_chunk(
     with storage.create(keys_path(work, number)) as file, pa.ipc.new_file(file, table.schema) as ipc:
         ipc.write_table(table)
     return summary
+
+
+def _bitmap(ids: np.ndarray) -> str:
+    """Ids beyond any vocabulary, and negative ones, all set the bit `_NO_VOCABULARY_ID`."""
+    used = np.bincount(np.minimum(ids.astype(np.uint32), _NO_VOCABULARY_ID)) > 0
+    return base64.b64encode(np.packbits(used).tobytes()).decode()
 
 
 def _keys(encoded: dict[str, Encoded], rows: int) -> dict[str, pa.Array | np.ndarray]:

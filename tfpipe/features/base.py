@@ -41,6 +41,8 @@ class Decoding:
     """One batch, as `decode` sees it."""
 
     parsed: dict[str, Any]
+    is_real: "tf.Tensor"
+    """False for filler rows."""
     width: "tf.Tensor"
     seeds: "tf.Tensor"
     """`[rows, 2]`, for stateless random ops."""

@@ -75,6 +75,8 @@ class Array(Feature):
 
         rows = batch.parsed[self.name]
         values = tf.cast(rows.to_tensor(self._fill().item(), shape=[None, self.size]), self.dtype)
+        if self.missing is not None:  # A NaN in a filler row would spoil the loss despite weight 0.
+            values = tf.where(batch.is_real[:, None], values, tf.zeros_like(values))
         return {
             self.name: tf.reshape(values, [-1, *(self.shape or ())]),
             f"{self.name}/present": rows.row_lengths() > 0,

@@ -125,7 +125,7 @@ class Picture(Feature):
             return tf.cond(
                 content == b"",
                 lambda: tf.zeros(self.shape, tf.uint8),
-                lambda: self._fit(
+                lambda: self.fit(
                     _upright(self.to_pixels(content), orientation),
                     seed if batch.random_crop else None,
                 ),
@@ -135,10 +135,11 @@ class Picture(Feature):
         signature = tf.TensorSpec(self.shape, tf.uint8)
         return {self.name: tf.map_fn(decode_one, rows, fn_output_signature=signature)}
 
-    def _fit(self, pixels: Any, seed: Any) -> Any:
+    def fit(self, pixels: Any, seed: Any = None) -> Any:
+        """Resizes and crops one picture: at a random place if there is a seed, else centred."""
         import tensorflow as tf
 
-        if self.size and self.store == "original":
+        if self.size:
             pixels = _resize(pixels, self.size)
         if self.crop:
             spare = tf.shape(pixels)[:2] - self.crop

@@ -178,11 +178,11 @@ def _parse(
     )
     count = len(table) + len(passed)
     numbers = rows_before + np.delete(np.arange(1, count + 1), np.array(passed, int) - 1)
-    blank = _rows_matching(table, [r"^\s*$"] * len(keys))
-    repeats = _rows_matching(table, [rf"^\x{{EF}}?\x{{BB}}?\x{{BF}}?\Q{n}\E$" for n in header.names])
-    if len(keys) > 1:
+    blank = np.zeros(0, int)
+    if len(keys) > 1:  # In a single column, an empty text or the column's name may be data.
+        repeats = _rows_matching(table, [rf"^(\xEF\xBB\xBF)?\Q{name}\E$" for name in header.names])
         unreadable |= dict.fromkeys(numbers[repeats].tolist(), "it repeats the header. Remove it.")
-        blank = np.union1d(blank, repeats)
+        blank = np.union1d(_rows_matching(table, [r"^\s*$"] * len(keys)), repeats)
     kept = np.delete(np.arange(len(table)), blank)
     columns = {name: table[number].combine_chunks() for name, number in positions.items()}
     if len(blank):

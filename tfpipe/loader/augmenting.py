@@ -1,0 +1,61 @@
+"""Seeded changes to pictures. Each draw of a row has its own seed, so resuming repeats them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tfpipe.errors import UserError, check_choice
+
+Change = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+Augment = bool | str | Change | Sequence[str | Change] | None
+
+_CROP = "crop"
+_DEFAULT = (_CROP, "flip")
+
+
+def _rotate(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    if image.shape[0] != image.shape[1]:
+        raise UserError("`rotate` needs a square `size` or `crop`.")
+    return tf.image.rot90(image, tf.random.stateless_uniform([], seed, 0, 4, tf.int32))
+
+
+_CHANGES: dict[str, Change] = {
+    "flip": tf.image.stateless_random_flip_left_right,
+    "flip_vertical": tf.image.stateless_random_flip_up_down,
+    "rotate": _rotate,
+}
+
+
+@dataclass(frozen=True)
+class Augmenter:
+    random_crop: bool
+    changes: list[Change]
+
+    def __call__(self, images: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
+        def change_one(row: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+            image, seed = row
+            for number, change in enumerate(self.changes):
+                image = change(image, tf.random.fold_in(seed, tf.constant(number, tf.int64), "philox"))
+            if image.dtype != tf.uint8:
+                raise UserError(f"An `augment` function must return uint8, not {image.dtype.name}.")
+            return tf.ensure_shape(image, images.shape[1:])
+
+        if not self.changes:
+            return images
+        signature = tf.TensorSpec(images.shape[1:], tf.uint8)
+        return tf.map_fn(change_one, (images, seeds), fn_output_signature=signature)
+
+
+def make_augmenter(augment: Augment) -> Augmenter:
+    if augment is None or isinstance(augment, bool):
+        augment = _DEFAULT if augment else ()
+    steps = [augment] if isinstance(augment, str) or callable(augment) else list(augment)
+    changes: list[Change] = []
+    for step in steps:
+        if not isinstance(step, str):
+            changes.append(tf.function(step))  # So that it may branch on tensors.
+        elif step != _CROP:
+            check_choice("augmentation", step, [_CROP, *_CHANGES])
+            changes.append(_CHANGES[step])
+    return Augmenter(_CROP in steps, changes)

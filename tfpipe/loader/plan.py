@@ -1,0 +1,124 @@
+"""The sequence of global batches, the same on every host, from the index alone."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.errors import UserError, check_at_least
+from tfpipe.loader import batching, drawing, reading
+from tfpipe.loader.balance import Mix
+from tfpipe.loader.batching import Shape
+from tfpipe.loader.drawing import Randomness
+from tfpipe.shards import lengths
+from tfpipe.shards.manifest import Split
+
+WINDOW_ROWS = 32_768
+"""Rows that are planned, and mixed, together."""
+
+Buckets = str | int | Sequence[int] | None
+
+
+def choose_shapes(
+    split: Split, buckets: Buckets, batch_size: int | None, batch_tokens: int | None, replicas: int
+) -> list[Shape]:
+    longest = max(split.lengths[-1], 1)
+    if buckets == "auto":
+        widths = lengths.choose_widths(split)
+    elif buckets is None or isinstance(buckets, int):
+        check_at_least(1, buckets=buckets)
+        widths = lengths.choose_widths(split, buckets or 1)
+    elif isinstance(buckets, str) or not len(buckets) or min(buckets) < 1:
+        raise UserError(f"`buckets` is 'auto', a count or a list of widths, not {buckets!r}.")
+    else:
+        widths = sorted(set(map(int, buckets)))
+        if widths[-1] < longest:
+            raise UserError(
+                f"The widest of `buckets` is {widths[-1]}, but rows have up to {longest} tokens. "
+                f"Add {longest}, or convert again with a lower `max_length`."
+            )
+    if batch_tokens is not None:
+        return [Shape(max(1, batch_tokens // w // replicas) * replicas, w) for w in widths]
+    assert batch_size is not None
+    if batch_size % replicas:
+        raise UserError(
+            f"The batch size {batch_size} is global, so it must be a multiple of the number of "
+            f"replicas, {replicas}."
+        )
+    return [Shape(batch_size, width) for width in widths]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Windows are numbered through all epochs."""
+
+    index_path: str
+    mix: Mix
+    shapes: list[Shape]
+    randomness: Randomness
+    most_window_rows: int
+
+    @functools.cached_property
+    def batch_size(self) -> int | None:
+        """None if it differs between buckets."""
+        sizes = {shape.rows for shape in self.shapes}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    @functools.cached_property
+    def window_rows(self) -> int:
+        """Whole batches, and about the same for all of an epoch's windows."""
+        unit = self.batch_size or 1
+        windows = -(-self.mix.rows // self.most_window_rows)
+        return -(-self.mix.rows // (windows * unit)) * unit
+
+    @property
+    def windows_per_epoch(self) -> int:
+        return -(-self.mix.rows // self.window_rows)
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return -(-self.mix.rows // self.batch_size) if self.batch_size else None
+
+    def locate(self, step: int) -> tuple[int, int]:
+        """The window that holds a step, and how many of its steps come first."""
+        if self.batch_size and self.steps_per_epoch:
+            epoch, step = divmod(step, self.steps_per_epoch)
+            window, step = divmod(step, self.window_rows // self.batch_size)
+            return epoch * self.windows_per_epoch + window, step
+        for window, buckets in enumerate(self.buckets_by_window() if step else []):
+            if step < len(buckets):
+                return window, step
+            step -= len(buckets)
+        return 0, 0
+
+    def buckets_by_window(self) -> Iterator[np.ndarray]:
+        """The bucket of every step, for ever."""
+
+        @reading.plain
+        def buckets(window: tf.Tensor) -> tf.Tensor:
+            groups = batching.make_groups(self._draw(window)[-1], self.shapes)
+            return tf.gather(groups.buckets, batching.order_steps(groups, self.randomness, window)[1])
+
+        return tf.data.Dataset.range(2**62).map(buckets, num_parallel_calls=2).as_numpy_iterator()
+
+    def window(self, window: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Index entries and draw numbers in step order; each step's bucket and real rows."""
+        entries, draws, phase, bucket = self._draw(window)
+        groups = batching.make_groups(bucket, self.shapes)
+        order, buckets, rows = batching.arrange(bucket, phase, groups, self.randomness, window)
+        return tf.gather(entries, order), tf.gather(draws, order), buckets, rows
+
+    def _draw(self, window: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
+        epoch, stretch = window // self.windows_per_epoch, window % self.windows_per_epoch
+        full = self.windows_per_epoch - 1
+        if full > 1 and not self.mix.features:  # Balanced windows stay in order, to keep turns.
+            order = tf.argsort(self.randomness.integers(5, epoch, full), stable=True)
+            stretch = tf.cast(tf.concat([order, [full]], 0)[stretch], tf.int64)
+        start = stretch * self.window_rows
+        positions = tf.range(start, tf.minimum(start + self.window_rows, self.mix.rows))
+        numbers, phase = drawing.draw(self.mix, self.randomness, epoch, positions)
+        entries = reading.read_index(self.index_path, numbers)
+        bucket = batching.bucket_of(reading.column(entries, "length"), self.shapes)
+        return entries, epoch * self.mix.rows + positions, phase, bucket
