@@ -18,7 +18,7 @@ _HOMES = {
     "demo": "tfpipe.showcase",
     "evaluate": "tfpipe.trainer.evaluation",
     "export": "tfpipe.trainer.exporting",
-    "inspect": "tfpipe.inspection",
+    "inspect": "tfpipe.inspection.report",
     "load": "tfpipe.loader.stream",
     "load_model": "tfpipe.trainer.run",
     "predict": "tfpipe.trainer.prediction",

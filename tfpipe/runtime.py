@@ -41,7 +41,9 @@ def accelerator_environment() -> dict[str, str]:
         variables |= {
             "PJRT_DEVICE": "TPU",
             "NEXT_PLUGGABLE_DEVICE_USE_C_API": "true",
-            "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": importlib.import_module("libtpu").get_library_path(),
+            "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": importlib.import_module(
+                "libtpu"
+            ).get_library_path(),
         }
     return variables
 

@@ -96,7 +96,9 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
         current = workspace.current_manifest(folder)
         if current and current.adopted != settings.adopting:
             verb = "adopt" if current.adopted else "shard"
-            raise UserError(f"{folder} holds shards that `tfpipe {verb}` made. Give another folder.")
+            raise UserError(
+                f"{folder} holds shards that `tfpipe {verb}` made. Give another folder."
+            )
         sources = {
             name: File(path=path, bytes=storage.info(path).size, sha256=storage.sha256(path))
             for name, path in files.items()
@@ -174,7 +176,9 @@ class _Job:
 
         splits = {}
         for split, rows in rows_by_split.items():
-            placement = self._reference(split, rows, chunks) if in_place else self._write(split, rows)
+            placement = (
+                self._reference(split, rows, chunks) if in_place else self._write(split, rows)
+            )
             cells = rows.cells()
             files += writing.write_indexes(split, rows, cells, placement, staged)
             splits[split] = rows.describe(cells, placement.shards, int(placement.sizes.sum()))
@@ -214,8 +218,12 @@ class _Job:
                 yield chunk
 
     def _write(self, split: str, rows: Rows) -> writing.Placement:
-        shard_bytes = max(int(self.settings.shard_size), int(rows.keys["size"].sum()) // _MAX_SHARDS)
-        return writing.write_shards(split, rows, self.space, shard_bytes, self.settings.gzip, self.run)
+        shard_bytes = max(
+            int(self.settings.shard_size), int(rows.keys["size"].sum()) // _MAX_SHARDS
+        )
+        return writing.write_shards(
+            split, rows, self.space, shard_bytes, self.settings.gzip, self.run
+        )
 
     def _reference(self, split: str, rows: Rows, chunks: list[Summary]) -> writing.Placement:
         firsts = np.flatnonzero(rows.keys["start"] == 0)
@@ -231,5 +239,9 @@ def _used_ids(chunks: list[Summary]) -> dict[str, bytes]:
     bitmaps: dict[str, int] = {}
     for chunk in chunks:
         for name, bitmap in chunk.used_ids.items():
-            bitmaps[name] = bitmaps.get(name, 0) | int.from_bytes(base64.b64decode(bitmap), "little")
-    return {name: bits.to_bytes(-(-bits.bit_length() // 8), "little") for name, bits in bitmaps.items()}
+            bitmaps[name] = bitmaps.get(name, 0) | int.from_bytes(
+                base64.b64decode(bitmap), "little"
+            )
+    return {
+        name: bits.to_bytes(-(-bits.bit_length() // 8), "little") for name, bits in bitmaps.items()
+    }

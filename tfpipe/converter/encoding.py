@@ -108,7 +108,10 @@ def encode_chunk(
         is_verbatim=in_place and not reasons and _is_verbatim(chunk, fields),
     )
     table = table.replace_schema_metadata({"summary": json.dumps(vars(summary))})
-    with storage.create(keys_path(work, number)) as file, pa.ipc.new_file(file, table.schema) as ipc:
+    with (
+        storage.create(keys_path(work, number)) as file,
+        pa.ipc.new_file(file, table.schema) as ipc,
+    ):
         ipc.write_table(table)
     return summary
 

@@ -54,7 +54,9 @@ class Rows:
         return replace(
             self,
             keys={name: values[rows] for name, values in self.keys.items()},
-            labels={name: replace(each, codes=each.codes[rows]) for name, each in self.labels.items()},
+            labels={
+                name: replace(each, codes=each.codes[rows]) for name, each in self.labels.items()
+            },
         )
 
     def folds(self) -> np.ndarray:
@@ -153,7 +155,9 @@ def _divide(spec: Spec, split: str, rows: Rows) -> dict[str, Rows]:
         parts = {name: rows.take(numbers) for name, numbers in carved.items()}
     if split == "train" and spec.folds:
         train = parts["train"]
-        train.keys["fold"] = partition.assign_folds(spec.folds, *train.strata_and_groups(spec.folds))
+        train.keys["fold"] = partition.assign_folds(
+            spec.folds, *train.strata_and_groups(spec.folds)
+        )
     return parts
 
 

@@ -4,6 +4,7 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -79,6 +80,21 @@ def inputs_of(sources: tuple[Source, ...], base: str) -> Iterator[Input]:
                 yield Input(source, path.removeprefix(f"{base}/"), path, read)
 
 
+def available_columns(source: Source, base: str, wanted: list[str]) -> list[str]:
+    """Those of `wanted` that the source's first file has."""
+    each = next(inputs_of((source,), base))
+    with _naming(each):
+        return list(next(_blocks(each, wanted)).columns)
+
+
+@contextmanager
+def _naming(each: Input) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError, UnicodeError, pa.ArrowException, zipfile.BadZipFile) as why:
+        raise UserError(f"{each.name}: {why}") from None
+
+
 def _format_of(path: str, source: Source) -> str:
     if source.format:
         check_choice("format", source.format.lower(), _READERS)
@@ -102,15 +118,13 @@ def chunks_of(spec: Spec, base: str) -> Iterator[Chunk]:
         features: list[Feature] | None = None
         first = 0
         for each in inputs_of(sources, base):
-            try:
+            with _naming(each):
                 for block in _blocks(each, needed):
                     if len(block.numbers):
                         features = _features_in(block, spec, split, features, groups)
                     for part, stamps in _by_file_size(block, features or [], base):
                         yield Chunk(split, each.name, first, part, features or [], stamps)
                         first += len(part.numbers)
-            except (UserError, OSError, UnicodeError, pa.ArrowException, zipfile.BadZipFile) as why:
-                raise UserError(f"{each.name}: {why}") from None
 
 
 def _blocks(each: Input, needed: list[str]) -> Iterator[Block]:
@@ -122,7 +136,9 @@ def _blocks(each: Input, needed: list[str]) -> Iterator[Block]:
         if not rows and not block.unreadable:
             continue
         is_empty = False
-        columns = {name: cells for name, cells in block.columns.items() if name not in source.rename}
+        columns = {
+            name: cells for name, cells in block.columns.items() if name not in source.rename
+        }
         for old, new in source.rename.items():
             if old in block.columns:
                 columns[new] = block.columns[old]

@@ -52,7 +52,9 @@ def write_shards(
 
     def late_entries(row_ids: np.ndarray) -> pa.Array:
         """Those that were not known when the row was encoded."""
-        labels = [each.take(rows.labels[name].codes[row_ids]) for name, each in label_entries.items()]
+        labels = [
+            each.take(rows.labels[name].codes[row_ids]) for name, each in label_entries.items()
+        ]
         return example.concatenate(*labels, example.entry("row_id", ragged.singles(row_ids)))
 
     def record_sizes(row_ids: np.ndarray) -> np.ndarray:

@@ -57,7 +57,9 @@ class Column:
         if is_list(cells.type):
             lengths = ragged.lengths_of(cells)
             self.reject(lengths > 1, "which is a list, not one value. Use another feature kind.")
-            cells = cells.flatten().take(pa.array(ragged.offsets_of(lengths)[:-1], mask=lengths < 1))
+            cells = cells.flatten().take(
+                pa.array(ragged.offsets_of(lengths)[:-1], mask=lengths < 1)
+            )
         if pa.types.is_nested(cells.type):
             raise UserError(
                 f"column {self.name!r} has the type {self.cells.type}, which this feature's kind "

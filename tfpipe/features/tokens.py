@@ -54,8 +54,10 @@ class Tokens(Sequence):
         )
 
     def decode(self, batch: Decoding) -> dict[str, Any]:
+        return {self.name: self.with_mask(self.padded(batch, self.name, self.pad_id))}
+
+    def with_mask(self, ids: Any) -> dict[str, Any]:
         import tensorflow as tf
 
-        ids = self.padded(batch, self.name, self.pad_id)
         real_ahead = tf.cumsum(tf.cast(ids != self.pad_id, tf.int32), axis=1, reverse=True)
-        return {self.name: {"input_ids": ids, "attention_mask": tf.minimum(real_ahead, 1)}}
+        return {"input_ids": ids, "attention_mask": tf.minimum(real_ahead, 1)}

@@ -36,7 +36,9 @@ class Augmenter:
         def change_one(row: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
             image, seed = row
             for number, change in enumerate(self.changes):
-                image = change(image, tf.random.fold_in(seed, tf.constant(number, tf.int64), "philox"))
+                image = change(
+                    image, tf.random.fold_in(seed, tf.constant(number, tf.int64), "philox")
+                )
             if image.dtype != tf.uint8:
                 raise UserError(f"An `augment` function must return uint8, not {image.dtype.name}.")
             return tf.ensure_shape(image, images.shape[1:])

@@ -125,7 +125,9 @@ def _weights(spec: Spec, balance: Balance, strata: np.ndarray, counts: np.ndarra
         given = {_stratum(key, features): share for key, share in balance.shares.items()}
     else:
         if len(balance.shares) != (needed := math.prod(map(len, names))):
-            raise UserError(f"`shares` lists {len(balance.shares)} classes, but there are {needed}.")
+            raise UserError(
+                f"`shares` lists {len(balance.shares)} classes, but there are {needed}."
+            )
         every = itertools.product(*(range(len(each)) for each in names))
         given = dict(zip(every, balance.shares, strict=True))
     keys = list(map(tuple, strata.tolist()))

@@ -99,7 +99,9 @@ class Plan:
         @reading.plain
         def buckets(window: tf.Tensor) -> tf.Tensor:
             groups = batching.make_groups(self._draw(window)[-1], self.shapes)
-            return tf.gather(groups.buckets, batching.order_steps(groups, self.randomness, window)[1])
+            return tf.gather(
+                groups.buckets, batching.order_steps(groups, self.randomness, window)[1]
+            )
 
         return tf.data.Dataset.range(2**62).map(buckets, num_parallel_calls=2).as_numpy_iterator()
 

@@ -150,7 +150,9 @@ class Stream:
     outputs: dict[str, Feature]
     augmenter: Augmenter
 
-    def batches(self, host: Host, epochs: int | None, start_step: int, pad: bool) -> tf.data.Dataset:
+    def batches(
+        self, host: Host, epochs: int | None, start_step: int, pad: bool
+    ) -> tf.data.Dataset:
         """For each step, one batch for each of the host's replicas."""
         first, skipped = self.plan.locate(start_step)
         last = 2**62 if epochs is None else epochs * self.plan.windows_per_epoch
@@ -171,7 +173,9 @@ class Stream:
             .map(decode, num_parallel_calls=tf.data.AUTOTUNE)
         )
         if epochs is None:
-            dataset = dataset.apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY))
+            dataset = dataset.apply(
+                tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+            )
         elif self.plan.steps_per_epoch:
             steps = max(0, epochs * self.plan.steps_per_epoch - start_step)
             dataset = dataset.apply(tf.data.experimental.assert_cardinality(steps * host.replicas))
@@ -257,13 +261,12 @@ class Stream:
         return with_static_shape(decoded, rows, only_width)
 
 
-def with_static_shape(batch: dict[str, Any], rows: int | None, width: int | None) -> dict[str, Any]:
-    return {
-        key: {name: tf.ensure_shape(ids, [rows, width]) for name, ids in value.items()}
-        if isinstance(value, dict)
-        else tf.ensure_shape(value, [rows, *value.shape[1:]])
-        for key, value in batch.items()
-    }
+def with_static_shape(batch: Any, rows: int | None, width: int | None) -> Any:
+    if not isinstance(batch, dict):
+        return tf.ensure_shape(batch, [rows, *batch.shape[1:]])
+    if "input_ids" in batch and all(each.shape.rank == 2 for each in tf.nest.flatten(batch)):
+        return {name: tf.ensure_shape(ids, [rows, width]) for name, ids in batch.items()}
+    return {key: with_static_shape(value, rows, width) for key, value in batch.items()}
 
 
 def _trimmed(row: dict[str, Any]) -> dict[str, Any]:

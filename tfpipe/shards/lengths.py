@@ -16,7 +16,9 @@ def choose_widths(split: Split, count: int = AUTO_BUCKETS) -> list[int]:
     """At most `count` widths that leave the least padding."""
     lengths = np.maximum(split.lengths, 1)
     step = _WIDTH_STEP * -(-lengths[-1] // (_WIDTH_STEP * _MAX_CANDIDATES))
-    widths, bins = np.unique(np.minimum(-(-lengths // step) * step, lengths[-1]), return_inverse=True)
+    widths, bins = np.unique(
+        np.minimum(-(-lengths // step) * step, lengths[-1]), return_inverse=True
+    )
     rows_up_to = np.cumsum(np.bincount(bins, split.length_counts))
     # added[i, j]: the slots of a bucket of width j whose narrower neighbour has width i.
     added = (rows_up_to[None, :] - rows_up_to[:, None]) * widths[None, :]
@@ -37,4 +39,6 @@ def choose_widths(split: Split, count: int = AUTO_BUCKETS) -> list[int]:
 
 def padding_share(split: Split, widths: list[int]) -> float:
     slots = np.asarray(widths)[np.searchsorted(widths, split.lengths)]
-    return float(1 - np.dot(split.lengths, split.length_counts) / np.dot(slots, split.length_counts))
+    return float(
+        1 - np.dot(split.lengths, split.length_counts) / np.dot(slots, split.length_counts)
+    )

@@ -1,7 +1,9 @@
 """`manifest.json`: what a folder of shards holds. It is written last."""
 
 import dataclasses
+import hashlib
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -22,6 +24,10 @@ class File:
     bytes: int
     sha256: str
     records: int | None = None
+
+    @property
+    def is_adopted(self) -> bool:
+        return storage.is_remote(self.path) or os.path.isabs(self.path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +66,12 @@ class Manifest:
 
     def all_files(self) -> list[File]:
         return [*(file for split in self.splits.values() for file in split.shards), *self.files]
+
+    def digest(self) -> str:
+        """Of the data's content, wherever it lies."""
+        return hashlib.sha256(
+            "".join(file.sha256 for file in self.all_files()).encode()
+        ).hexdigest()
 
     def to_json(self) -> bytes:
         rest = vars(self) | {

@@ -98,7 +98,9 @@ def _cache_entry(name: str) -> Path | None:
         for file in folder.iterdir()
         if file.suffix in _FILE_TYPES and file.is_file()
     }
-    sources["by"] = importlib.metadata.version("transformers").encode() + Path(__file__).read_bytes()
+    sources["by"] = (
+        importlib.metadata.version("transformers").encode() + Path(__file__).read_bytes()
+    )
     return Path(constants.HF_HOME, "tfpipe-tokenizers", digest_of(sources))
 
 

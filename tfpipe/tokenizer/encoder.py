@@ -43,7 +43,7 @@ class Encoder:
         texts = [self.plain_ids(column) for column in columns]
         lengths = [ragged.lengths_of(text) for text in texts]
         room = max_length - sum(map(len, template["specials"]))
-        kept = _share_room(*lengths, room) if is_pair else [np.minimum(lengths[0], room)]
+        kept = kept_lengths(lengths, room)
 
         # Each row is a few ranges of one pool: specials, head, tail, specials, and so on.
         pool: list[np.ndarray] = []
@@ -60,7 +60,9 @@ class Encoder:
                 counts += [head, kept[number] - head]
                 pool.append(texts[number].flatten().to_numpy())
         sizes = np.stack(np.broadcast_arrays(*counts), axis=1)
-        places = ragged.ranges(np.stack(np.broadcast_arrays(*starts), axis=1).ravel(), sizes.ravel())
+        places = ragged.ranges(
+            np.stack(np.broadcast_arrays(*starts), axis=1).ravel(), sizes.ravel()
+        )
         row_lengths = sizes.sum(axis=1)
 
         type_ids = None
@@ -77,11 +79,18 @@ def head_length(kept: Any, keep: str) -> Any:
     return kept * {"head": 2, "head_tail": 1, "tail": 0}[keep] // 2
 
 
-def _share_room(first: np.ndarray, second: np.ndarray, room: int) -> list[np.ndarray]:
-    """transformers' `longest_first`: the longer text gives way, and gets the odd token."""
-    shorter = np.minimum(np.minimum(first, second), room // 2)
-    longer = np.minimum(np.maximum(first, second), room - shorter)
-    return [np.where(first > second, longer, shorter), np.where(first > second, shorter, longer)]
+def kept_lengths(lengths: list, room: int, arrays: Any = np) -> list:
+    """For a pair, transformers' `longest_first`: the longer text gives way, and gets an odd token.
+
+    `arrays` is NumPy or TensorFlow.
+    """
+    if len(lengths) == 1:
+        return [arrays.minimum(lengths[0], room)]
+    first, second = lengths
+    shorter = arrays.minimum(arrays.minimum(first, second), room // 2)
+    longer = arrays.minimum(arrays.maximum(first, second), room - shorter)
+    swapped = first > second
+    return [arrays.where(swapped, longer, shorter), arrays.where(swapped, shorter, longer)]
 
 
 @functools.lru_cache(maxsize=2)

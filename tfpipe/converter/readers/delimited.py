@@ -64,7 +64,9 @@ def read(path: str, source: Source, wanted: Collection[str], delimiter: str) -> 
             quoted = header.delimiter != "\t" or _is_quoted_tsv(body, len(start) < BLOCK_BYTES - 3)
         lines = start.count(b"\n", 0, header.size)
         rows = 0
-        for text in _whole_rows(body, stream, _Quoting(header.delimiter) if quoted else None, lines):
+        for text in _whole_rows(
+            body, stream, _Quoting(header.delimiter) if quoted else None, lines
+        ):
             block, count = _parse(text, header, positions, quoted, rows)
             rows += count
             yield block
@@ -117,7 +119,9 @@ def _is_quoted_tsv(body: bytes, is_all: bool) -> bool:
         return False
     # Quotes that open in one full row and close in another are characters too.
     tabs = {line.count(b"\t") for line in body[:end].splitlines() if line}
-    return len(tabs) > 1 or not re.search(rb'(?:^|[\t\n])"[^"\n\t]*\t[^"]*\n|\t"[^"\n]*\n[^"]*\t', body)
+    return len(tabs) > 1 or not re.search(
+        rb'(?:^|[\t\n])"[^"\n\t]*\t[^"]*\n|\t"[^"\n]*\n[^"]*\t', body
+    )
 
 
 def _whole_rows(text: bytes, stream: Any, quoting: _Quoting | None, lines: int) -> Iterator[bytes]:

@@ -44,12 +44,16 @@ def read(path: str, source: Source, wanted: Collection[str]) -> Iterator[Block]:
                     unreadable[number] = str(error)
             present.update(*rows.values())
             columns = {
-                name: _column([row.get(name) for row in rows.values()], name, list(rows), unreadable)
+                name: _column(
+                    [row.get(name) for row in rows.values()], name, list(rows), unreadable
+                )
                 for name in present
             }
             kept = np.array([number not in unreadable for number in rows], bool)
             columns = {name: cells.filter(kept) for name, cells in columns.items()}
-            yield Block(columns, list(available), np.array(list(rows), int)[kept], "line", unreadable)
+            yield Block(
+                columns, list(available), np.array(list(rows), int)[kept], "line", unreadable
+            )
 
 
 def _line_blocks(stream: Any) -> Iterator[tuple[int, list[bytes]]]:

@@ -1,0 +1,105 @@
+"""transformers' Trainer on a train and a validation CSV. Prints its figures as JSON."""
+
+import argparse
+import json
+import tempfile
+import time
+
+import datasets
+import numpy as np
+import pandas as pd
+import transformers
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+
+class Scoring(transformers.TrainerCallback):
+    """Validates at each epoch's end, and keeps that time out of the training time."""
+
+    def __init__(self, validation):
+        self.validation, self.history, self.seconds = validation, [], 0.0
+
+    def on_epoch_begin(self, *_, **__):
+        self.started = time.perf_counter()
+
+    def on_epoch_end(self, args, state, control, **_):
+        self.seconds += time.perf_counter() - self.started
+        if self.validation and (self.every_epoch or state.global_step == state.max_steps):
+            self.history.append({"seconds": self.seconds, **self.score()})
+
+    def score(self):
+        started = time.perf_counter()
+        result = self.trainer.predict(self.validation)
+        rate = len(self.validation) / (time.perf_counter() - started)
+        margins = np.diff(result.predictions, axis=1)[:, 0]
+        return {
+            "predict_rows_per_second": rate,
+            "auc": roc_auc_score(result.label_ids, margins),
+            "average_precision": average_precision_score(result.label_ids, margins),
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "train", "validation"):
+        parser.add_argument(name)
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--fixed-padding", action="store_true")
+    parser.add_argument("--every-epoch", action="store_true")
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=-1, help="time only this many, unscored")
+    parser.add_argument("--max-length", type=int, default=256)
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+
+    transformers.set_seed(args.seed)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+
+    def read(path):
+        table = pd.read_csv(path, keep_default_na=False)
+        tokens = tokenizer(
+            table.comment_text.tolist(),
+            truncation=True,
+            max_length=args.max_length,
+            padding="max_length" if args.fixed_padding else False,
+        )
+        lengths = list(map(len, tokens["input_ids"]))
+        return datasets.Dataset.from_dict({**tokens, "labels": table.toxic, "length": lengths})
+
+    train = read(args.train)
+    scoring = Scoring(read(args.validation).sort("length") if args.steps < 0 else None)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = transformers.TrainingArguments(
+            folder,
+            use_cpu=True,
+            bf16=args.bf16,
+            num_train_epochs=args.epochs,
+            max_steps=args.steps,
+            per_device_train_batch_size=32,
+            per_device_eval_batch_size=32,
+            learning_rate=args.learning_rate,
+            warmup_steps=0.1,
+            weight_decay=0.01,
+            optim="adamw_torch_fused",
+            train_sampling_strategy="random" if args.fixed_padding else "group_by_length",
+            save_strategy="no",
+            disable_tqdm=True,
+            seed=args.seed,
+        )
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(args.model)
+        trainer = transformers.Trainer(
+            model, settings, train_dataset=train, processing_class=tokenizer, callbacks=[scoring]
+        )
+        # Its sampler would group the sorted validation rows again, less well.
+        trainer._get_eval_sampler = lambda _: None
+        scoring.trainer, scoring.every_epoch = trainer, args.every_epoch
+        trainer.train()
+    rows = args.steps * 32 if args.steps > 0 else args.epochs * len(train)
+    last = scoring.history[-1] if scoring.history else {}
+    print(
+        json.dumps({**last, "rows_per_second": rows / scoring.seconds, "history": scoring.history})
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,223 @@
+"""The `tfpipe` command. A verb's code is imported only when that verb runs."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tfpipe
+from tfpipe import launcher
+from tfpipe.errors import UserError
+
+Parser = argparse.ArgumentParser
+Action = Callable[..., int | None]
+
+_USER_ERROR, _INTERRUPTED = 2, 130
+
+
+def _output(parser: Parser, metavar: str, meaning: str) -> None:
+    parser.add_argument("-o", "--output", required=True, metavar=metavar, help=meaning)
+
+
+def _conversion_options(parser: Parser) -> None:
+    _output(parser, "SHARDS", "folder for the shards: a path or URI")
+    parser.add_argument(
+        "--on-error", choices=("fail", "skip"), help="skip lists bad rows in a file"
+    )
+    parser.add_argument("--workers", type=int, metavar="N", help="processes (default: all cores)")
+
+
+def _model_options(parser: Parser, runs_it: bool = True) -> None:
+    parser.add_argument("--import", metavar="MODULE", help="defines the model's custom layers")
+    if runs_it:
+        parser.add_argument("--strategy", help="auto, tpu, mirrored, multi-worker or single")
+        parser.add_argument("--precision", help="auto, float32, bfloat16 or float16")
+
+
+def _print_shards(manifest: Any) -> None:
+    from tfpipe.inspection.report import summary
+
+    print(summary(manifest))
+
+
+def _print_metrics(metrics: dict[str, Any]) -> None:
+    from tfpipe.trainer.reporting import describe_metrics
+
+    print(describe_metrics(metrics))
+
+
+def _demo(parser: Parser) -> Action:
+    """shard, train and predict on text that is already on this machine"""
+    parser.add_argument("-o", "--output", metavar="DIR", help="default: tfpipe-demo")
+
+    def run(**options: Any) -> None:
+        validation = tfpipe.demo(**options)["validation"]
+        guess = max(validation["true_rate"].values())
+        print(f"Accuracy {validation['accuracy']:.1%}; the majority-class guess gets {guess:.1%}.")
+
+    return run
+
+
+def _shard(parser: Parser) -> Action:
+    """convert the data that a spec describes into TFRecord shards"""
+    parser.add_argument("spec", metavar="SPEC", help="a YAML file; see data_specs/")
+    _conversion_options(parser)
+    parser.add_argument("--data-dir", metavar="DIR", help="where the spec's paths start")
+    parser.add_argument("--shard-size", metavar="SIZE", help="default: 128MB")
+    parser.add_argument("--compression", choices=("gzip", "none"))
+    parser.add_argument("--engine", choices=("local", "ray"))
+    return lambda **options: _print_shards(tfpipe.shard(**options))
+
+
+def _adopt(parser: Parser) -> Action:
+    """make TFRecords that another tool wrote loadable"""
+    parser.add_argument("files", nargs="+", metavar="FILE")
+    _conversion_options(parser)
+    parser.add_argument("--split", metavar="NAME", help="default: train")
+    parser.add_argument("--spec", metavar="SPEC", help="gives the features (default: inferred)")
+    return lambda **options: _print_shards(tfpipe.adopt(**options))
+
+
+def _inspect(parser: Parser) -> Action:
+    """show splits, classes, lengths and some rows"""
+    parser.add_argument("shards", metavar="SHARDS")
+    parser.add_argument("--json", action="store_true", dest="as_json")
+    parser.add_argument("--plot", metavar="FILE.png")
+
+    def run(as_json: bool = False, **options: Any) -> None:
+        from tfpipe.inspection.report import as_text
+
+        report = tfpipe.inspect(**options)
+        print(json.dumps(report, indent=1) if as_json else as_text(report))
+
+    return run
+
+
+def _verify(parser: Parser) -> Action:
+    """check every checksum and record; exit status 1 if a file is bad"""
+    parser.add_argument("shards", metavar="SHARDS")
+
+    def run(shards: str) -> int:
+        problems = tfpipe.verify(shards)
+        print("\n".join(problems) or "All files are whole.")
+        return int(bool(problems))
+
+    return run
+
+
+def _train(parser: Parser) -> Action:
+    """train a classifier on shards, or resume a run"""
+    from tfpipe.recipe import Recipe
+
+    parser.add_argument("shards", metavar="SHARDS")
+    _output(parser, "RUN", "folder for the run")
+    parser.add_argument(
+        "--config", metavar="FILE", help="YAML with these options; flags override it"
+    )
+    parser.add_argument("--local-workers", type=int, metavar="N", help="run as N worker processes")
+    _model_options(parser, runs_it=False)
+    for field in dataclasses.fields(Recipe):
+        flag, meaning = f"--{field.name.replace('_', '-')}", field.metadata["help"]
+        if isinstance(field.default, bool):
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=meaning)
+        else:
+            shown = field.default not in (None, (), dataclasses.MISSING)
+            parser.add_argument(
+                flag, metavar="X", help=meaning + f" (default: {field.default})" * shown
+            )
+
+    def run(**options: Any) -> None:
+        metrics = tfpipe.train(**options)
+        if metrics["validation"] and not launcher.worker_number():
+            _print_metrics(metrics["validation"])
+
+    return run
+
+
+def _evaluate(parser: Parser) -> Action:
+    """score a run on a split"""
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("shards", metavar="SHARDS")
+    parser.add_argument("--split", metavar="NAME", help="default: the one it was validated on")
+    parser.add_argument("--by", nargs="+", metavar="FEATURE", help="also for each class of a label")
+    parser.add_argument("--json", action="store_true", dest="as_json")
+    _model_options(parser)
+
+    def run(as_json: bool = False, **options: Any) -> None:
+        metrics = tfpipe.evaluate(**options)
+        if as_json:
+            print(json.dumps(metrics, indent=1))
+        else:
+            _print_metrics(metrics)
+
+    return run
+
+
+def _predict(parser: Parser) -> Action:
+    """write probabilities for shards, a table or a folder of pictures"""
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="several are averaged")
+    parser.add_argument("data", metavar="INPUT")
+    _output(parser, "OUT.csv", "file for the predictions")
+    parser.add_argument(
+        "--split", metavar="NAME", help="of the shards, or whose options a table takes"
+    )
+    parser.add_argument("--columns", nargs="+", metavar="NAME", help="the columns to write")
+    parser.add_argument("--out-of-fold", action="store_true", help="each run predicts its own fold")
+    parser.add_argument("--data-dir", metavar="DIR", help="where a table's picture paths start")
+    _model_options(parser)
+
+    def run(**options: Any) -> None:
+        from tfpipe.trainer.prediction import predict_to_file
+
+        print(f"Wrote {predict_to_file(**options):,} rows to {options['output']}.")
+
+    return run
+
+
+def _export(parser: Parser) -> Action:
+    """write a run's model for use elsewhere"""
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("--format", required=True, choices=("saved-model", "keras", "transformers"))
+    _output(parser, "DIR", "a new or empty folder")
+    _model_options(parser, runs_it=False)
+    return lambda **options: tfpipe.export(**options)
+
+
+_VERBS = (_demo, _shard, _adopt, _inspect, _verify, _train, _evaluate, _predict, _export)
+
+
+def _parse(arguments: list[str]) -> tuple[Action, dict[str, Any]]:
+    parser = Parser(prog="tfpipe", description=tfpipe.__doc__.splitlines()[0])
+    parser.add_argument("--version", action="version", version=tfpipe.__version__)
+    verbs = parser.add_subparsers(required=True, metavar="VERB")
+    for verb in _VERBS:
+        name = verb.__name__.lstrip("_")
+        # An option that is not given is left out, so that defaults live in one place.
+        own = verbs.add_parser(
+            name, help=verb.__doc__, description=verb.__doc__, argument_default=argparse.SUPPRESS
+        )
+        if arguments[:1] == [name]:
+            own.set_defaults(action=verb(own))
+    options = vars(parser.parse_args(arguments))
+    return options.pop("action"), options
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    action, options = _parse(arguments)
+    try:
+        workers = options.pop("local_workers", None)
+        if workers is not None and launcher.worker_number() is None:
+            return launcher.launch(arguments, workers)
+        if module := options.pop("import", None):
+            from tfpipe.models.custom import import_module
+
+            import_module(module)
+        return action(**options) or 0
+    except (UserError, OSError) as error:
+        print(f"tfpipe: {error}", file=sys.stderr)
+        return _USER_ERROR
+    except KeyboardInterrupt:
+        return _INTERRUPTED

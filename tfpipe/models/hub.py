@@ -1,0 +1,46 @@
+"""A model's name or folder -> its files on this machine. Only data is read, never code."""
+
+import json
+import os
+from typing import Any
+
+from tfpipe.errors import UserError
+
+WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
+
+
+def find_file(model: str, name: str) -> str | None:
+    if os.path.isdir(model):
+        return path if os.path.isfile(path := os.path.join(model, name)) else None
+    import huggingface_hub
+
+    huggingface_hub.utils.logging.set_verbosity_error()
+    try:
+        # As with tokenizers, a cached model is used without asking the network.
+        cached = huggingface_hub.try_to_load_from_cache(model, name)
+        return cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(model, name)
+    except huggingface_hub.errors.RemoteEntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Unknown model {model!r}: it is no folder, and Hugging Face did not provide it "
+            f"({type(error).__name__}). Check the name, such as google-bert/bert-base-uncased."
+        ) from None
+
+
+def need_file(model: str, name: str) -> str:
+    if path := find_file(model, name):
+        return path
+    raise UserError(
+        f"The model {model!r} has no {name}. tfpipe reads {CONFIG} and {WEIGHTS}, as transformers' "
+        "`save_pretrained` writes them; pickled weights could run code, so it never opens those."
+    )
+
+
+def read_json(path: str) -> dict[str, Any]:
+    try:
+        with open(path, encoding="utf-8") as file:
+            return json.load(file)
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None

@@ -1,0 +1,168 @@
+"""A Keras model with what the trainer must know of it: its inputs, and how it is stored."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.errors import UserError
+from tfpipe.models import bert_family, hub
+from tfpipe.models.encoder import TextClassifier
+
+KERAS_FILE = "model.keras"
+
+_POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
+
+
+@dataclass(frozen=True)
+class Task:
+    classes: tuple[str, ...]
+    is_multilabel: bool
+
+
+def all_layers(model: keras.Layer) -> Iterator[keras.Layer]:
+    return model._flatten_layers()
+
+
+def set_precision(model: keras.Model, precision: str) -> None:
+    for layer in all_layers(model):
+        layer.dtype_policy = _POLICIES[precision]
+
+
+class Network:
+    """Any Keras model from features to logits."""
+
+    default_learning_rate = 1e-3
+
+    def __init__(self, model: keras.Model, head: keras.Layer | None = None) -> None:
+        self.model = model
+        self.new_head = head.weights if head else []
+        """The output layer's kernel and bias, if they have not been trained."""
+
+    @property
+    def takes_dict(self) -> bool:
+        """Whether the model takes features by name, or else its one feature as it is."""
+        return isinstance(self.model.input, dict)
+
+    def prepare(self, features: dict[str, Any]) -> Any:
+        """The model's input. This runs in the input pipeline, on the host."""
+        return features if self.takes_dict else next(iter(features.values()))
+
+    def configure(self, precision: str, has_static_shapes: bool) -> None:
+        set_precision(self.model, precision)
+
+    def tune(self, dropout: float | None, frozen: int | None, recompute: bool) -> None:
+        if recompute:
+            raise UserError("`gradient_checkpointing` works for the text encoder only.")
+        layers = list(all_layers(self.model))
+        for layer in [layer for layer in layers if layer._trainable_variables][: frozen or 0]:
+            layer.trainable = False
+        for layer in layers:
+            if isinstance(layer, keras.layers.BatchNormalization):
+                layer.synchronized = True
+            if dropout is not None and isinstance(layer, keras.layers.Dropout):
+                layer.rate = dropout
+
+    def save(self, folder: str) -> None:
+        """Into a local folder."""
+        policies = [(layer, layer.dtype_policy) for layer in all_layers(self.model)]
+        set_precision(self.model, "float32")
+        self.model.save(os.path.join(folder, KERAS_FILE))
+        for layer, policy in policies:
+            layer.dtype_policy = policy
+
+
+class TextNetwork(Network):
+    """The text encoder, holding only the word embeddings that the data uses.
+
+    The other rows get no gradient and no decay, so leaving them out changes no result. It spares
+    a multilingual model most of its optimizer's time and memory.
+    """
+
+    takes_dict = False
+
+    def __init__(
+        self,
+        source: str,
+        task: Task,
+        used_ids: np.ndarray | None = None,
+        pooling: str | None = None,
+        seed: int = 0,
+    ) -> None:
+        config = hub.read_json(hub.need_file(source, hub.CONFIG))
+        self._family = family = bert_family.FAMILIES[config["model_type"]]
+        names = {str(number): name for number, name in enumerate(task.classes)}
+        problem = "multi" if task.is_multilabel else "single"
+        self._config = config | {
+            "id2label": names,
+            "label2id": {name: int(number) for number, name in names.items()},
+            "problem_type": f"{problem}_label_classification",
+            **({"tfpipe_pooling": pooling} if pooling else {}),
+        }
+        architecture = bert_family.architecture_of(self._config, len(task.classes))
+        weights = bert_family.read_weights(source, family)
+        head = [f"{family.classifier}.weight", f"{family.classifier}.bias"]
+        keeps_head = head[0] in weights and config.get("id2label") == names
+        if not keeps_head:
+            weights = {name: values for name, values in weights.items() if name not in head}
+
+        self._table = weights[bert_family.word_table_name(family)]
+        self._kept = np.arange(len(self._table))
+        if used_ids is not None:
+            if used_ids.max(initial=0) >= len(self._table):
+                raise UserError(
+                    f"The shards hold token ids outside the model's {len(self._table):,}. "
+                    "Convert them with this model's tokenizer."
+                )
+            # Ids up to RoBERTa's padding keep their numbers, since positions depend on it.
+            self._kept = np.union1d(used_ids, range((architecture.position_pad_id or 0) + 1))
+        weights[bert_family.word_table_name(family)] = self._table[self._kept]
+        architecture = dataclasses.replace(architecture, vocabulary_size=len(self._kept))
+        model = TextClassifier(dataclasses.asdict(architecture))
+        bert_family.assign(model, family, weights, seed)
+        super().__init__(model, None if keeps_head else model.classifier)
+        # 1e-4 suits MiniLM, and this gives the usual 2.5e-5 and 1.4e-5 for base and large models.
+        self.default_learning_rate = min(5e-4, 1e-4 * (384 / architecture.width) ** 2)
+
+    def prepare(self, features: dict[str, Any]) -> Any:
+        inputs = super().prepare(features)
+        rows = np.zeros(len(self._table), np.int32)
+        rows[self._kept] = np.arange(len(self._kept))
+        return inputs | {"input_ids": tf.gather(rows, inputs["input_ids"])}
+
+    def configure(self, precision: str, has_static_shapes: bool) -> None:
+        super().configure(precision, has_static_shapes)
+        self.model.packs = not has_static_shapes
+
+    def tune(self, dropout: float | None, frozen: int | None, recompute: bool) -> None:
+        model = self.model
+        model.recompute = recompute
+        if frozen is not None:
+            for part in (model.embeddings, *model.blocks[:frozen]):
+                part.trainable = False
+        if dropout is not None:
+            rates = dict.fromkeys(("dropout", "attention_dropout", "head_dropout"), dropout)
+            model.architecture = dataclasses.replace(model.architecture, **rates)
+
+    def save(self, folder: str) -> None:
+        weights = bert_family.extract(self.model, self._family)
+        name, table = bert_family.word_table_name(self._family), self._table.astype(np.float32)
+        table[self._kept] = weights[name]
+        bert_family.write_checkpoint(folder, self._config, weights | {name: table})
+
+
+def load_keras_file(folder: str) -> keras.Model:
+    """Keras's safe mode runs no stored code, and imports only Keras's own packages."""
+    try:
+        return keras.saving.load_model(os.path.join(folder, KERAS_FILE), compile=False)
+    except (TypeError, ValueError, ImportError) as error:
+        reason = str(error).strip().splitlines()[0][:200]
+        raise UserError(
+            f"Cannot load the run's model ({reason}). If it has layers of your own, register them "
+            "with `keras.saving.register_keras_serializable`, and pass --import package.module."
+        ) from None

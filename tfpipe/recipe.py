@@ -1,0 +1,113 @@
+"""The settings of a training run. Each is a flag, a keyword of `tfpipe.train` and a config key."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tfpipe import options, storage
+from tfpipe.errors import UserError, check_at_least
+
+Strategy = Literal["auto", "tpu", "mirrored", "multi-worker", "single"]
+Precision = Literal["auto", "float32", "bfloat16", "float16"]
+Monitor = Literal["auc", "average_precision", "macro_f1", "accuracy", "loss"]
+
+# These may change when a run is resumed, since they leave its result alone.
+MAY_CHANGE = ("strategy", "checkpoint_minutes", "checkpoint_steps", "profile_steps")
+# Giving one as a flag cancels the config file's other.
+_RIVALS = (("epochs", "steps"), ("batch_size", "batch_tokens"), ("shares", "temperature"))
+
+
+def _option(default: Any, meaning: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: str = _option(
+        dataclasses.MISSING, "Hugging Face name, folder, earlier run, or package.module:function"
+    )
+    target: str = _option(dataclasses.MISSING, "the label or multilabel feature to predict")
+    inputs: tuple[str, ...] = _option((), "features the model reads (default: the text or picture)")
+    train_split: str = _option("train", "the split to train on")
+    eval_split: str | None = _option(
+        None, "the split to validate on, or none (default: validation)"
+    )
+    fold: int | None = _option(None, "train on the other folds, and validate on this one")
+
+    epochs: int | None = _option(None, "passes over the data (default: 3)")
+    steps: int | None = _option(None, "weight updates, in place of epochs")
+    batch_size: int | None = _option(None, "rows over all replicas (default: 16 each, at least 32)")
+    batch_tokens: int | None = _option(None, "token slots over all replicas, in place of rows")
+    buckets: int | None = _option(None, "most batch widths (default: 8)")
+    accumulate: int = _option(1, "batches for each weight update")
+
+    balance: tuple[str, ...] = _option((), "label features, or none (default: a label target)")
+    shares: tuple[float, ...] = _option((), "a weight for each balanced class, in class order")
+    temperature: float | None = _option(None, "shares follow count ** (1 / temperature)")
+    max_repeats: int = _option(10, "most times that a row comes in an epoch")
+    ramp_epochs: int = _option(0, "epochs over which shares move from natural to balanced")
+    augment: tuple[str, ...] = _option(
+        (), "crop, flip, flip_vertical, rotate, or none (default: crop)"
+    )
+
+    learning_rate: float | None = _option(None, "at its peak (default: by the model's size)")
+    warmup: float = _option(0.1, "share of the updates in which the rate rises; it then falls to 0")
+    weight_decay: float = _option(0.01, "AdamW's; not on biases, norms or embeddings")
+    clip_norm: float = _option(1.0, "largest global gradient norm; 0 for no clipping")
+    label_smoothing: float = _option(0.0, "share of the target spread over all classes")
+    soft_labels: bool = _option(False, "learn the scores of a label that has a threshold")
+    dropout: float | None = _option(None, "every dropout rate (default: the checkpoint's)")
+    pooling: Literal["first", "mean"] | None = _option(None, "of text (default: first token)")
+    freeze_layers: int | None = _option(
+        None, "keep the embeddings and this many layers as they are"
+    )
+    gradient_checkpointing: bool = _option(False, "recompute each text layer, to save memory")
+
+    monitor: Monitor | None = _option(None, "picks the best epoch (default: auc, else macro_f1)")
+    patience: int | None = _option(None, "stop after this many epochs without a better one")
+    seed: int = _option(0, "of the data order, new weights and dropout")
+    strategy: Strategy = _option("auto", "where to run")
+    precision: Precision = _option("auto", "auto is bfloat16 where the hardware has it")
+    checkpoint_minutes: float = _option(10.0, "time between checkpoints")
+    checkpoint_steps: int | None = _option(None, "updates between checkpoints")
+    profile_steps: tuple[int, ...] = _option((), "FIRST,LAST update to profile for TensorBoard")
+
+    def __post_init__(self) -> None:
+        for first, second in _RIVALS:
+            if getattr(self, first) and getattr(self, second):
+                raise UserError(f"give `{first}` or `{second}`, not both.")
+        counts = "epochs steps batch_size batch_tokens buckets accumulate max_repeats patience"
+        amounts = "weight_decay clip_norm freeze_layers checkpoint_minutes checkpoint_steps seed"
+        check_at_least(1, **{name: getattr(self, name) for name in counts.split()})
+        check_at_least(0, **{name: getattr(self, name) for name in amounts.split()})
+        check_at_least(1e-12, learning_rate=self.learning_rate)
+        for name in ("warmup", "label_smoothing", "dropout"):
+            if not 0 <= (getattr(self, name) or 0) < 1:
+                raise UserError(
+                    f"`{name}` is a share from 0 to below 1, not {getattr(self, name)}."
+                )
+        if len(self.profile_steps) not in (0, 2):
+            raise UserError("`profile_steps` is a first and a last update, as in 10,20.")
+
+
+def make_recipe(config: storage.PathLike | None, overrides: dict[str, Any]) -> Recipe:
+    where, given = "Training options", {}
+    if config is not None:
+        where = storage.as_path(config)
+        given = options.normal_keys(options.read_yaml(where), where)
+    for pair in _RIVALS:
+        if any(overrides.get(name) for name in pair):
+            given = {name: value for name, value in given.items() if name not in pair}
+    given |= overrides
+    for name in ("balance", "eval_split", "augment"):
+        if name in given and given[name] in (None, False):
+            given[name] = "none"
+    for field in dataclasses.fields(Recipe):
+        if field.default == () and isinstance(text := given.get(field.name), str):
+            given[field.name] = [part.strip() for part in text.split(",")]
+    return options.build(Recipe, given, where)
+
+
+def is_none(value: str | tuple[str, ...] | None) -> bool:
+    """Whether an option was switched off with the word `none`."""
+    return "".join(value or ()).lower() == "none"

@@ -1,0 +1,110 @@
+"""From a recipe's `model` and `inputs` to a network that fits the shards."""
+
+from typing import Any
+
+import keras
+
+from tfpipe.errors import UserError, check_choice, listing
+from tfpipe.features.base import Feature
+from tfpipe.features.classes import Categorical
+from tfpipe.features.picture import Picture
+from tfpipe.features.text import Text
+from tfpipe.features.tokens import Sequence
+from tfpipe.loader.selection import Selection
+from tfpipe.loader.stream import load
+from tfpipe.models import bert_family, custom, hub, vision
+from tfpipe.models.network import Network, Task, TextNetwork
+from tfpipe.recipe import Recipe
+from tfpipe.tokenizer import bundle
+from tfpipe.trainer import files
+from tfpipe.trainer.run import MODEL, Run, check_vocabulary, used_ids
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
+
+
+def earlier_run(recipe: Recipe) -> Run | None:
+    return Run.open(recipe.model) if Run.find(recipe.model) else None
+
+
+def choose_inputs(recipe: Recipe, selection: Selection) -> tuple[str, list[Feature]]:
+    """The kind of model, and the features that it reads."""
+    features = {name: selection.manifest.spec.features[name] for name in selection.split.features}
+    if earlier := earlier_run(recipe):
+        earlier.check_inputs(selection)
+        return earlier.model_kind, [features[each.name] for each in earlier.inputs]
+    for name in recipe.inputs:
+        check_choice("input feature", name, [n for n in features if features[n].kind != "string"])
+    inputs = [features[name] for name in recipe.inputs]
+    if custom.names_function(recipe.model):
+        usable = [
+            f for f in features.values() if not isinstance(f, Categorical) and f.kind != "string"
+        ]
+        if not (inputs or usable):
+            raise UserError("The shards hold only labels and strings. Name the `inputs` to read.")
+        return "custom", inputs or usable
+
+    config = hub.read_json(hub.need_file(recipe.model, hub.CONFIG))
+    is_text = config.get("model_type") in bert_family.FAMILIES
+    fitting = [
+        f for f in inputs or features.values() if isinstance(f, Sequence if is_text else Picture)
+    ]
+    if not is_text and not fitting:
+        raise UserError(
+            f"The model {recipe.model!r} is of type {config.get('model_type')!r}. For text, tfpipe "
+            f"loads {listing(bert_family.FAMILIES)}; build any other with package.module:function."
+        )
+    if len(fitting) != 1 or len(inputs) > 1:
+        raise UserError(
+            f"{recipe.model!r} reads one {'text' if is_text else 'picture'} feature, but there are "
+            f"{listing(each.name for each in inputs or fitting)}. Name one with --inputs."
+        )
+    return "text" if is_text else "image", fitting
+
+
+def build_network(
+    recipe: Recipe, selection: Selection, kind: str, inputs: list[Feature], task: Task
+) -> Network:
+    keras.utils.set_random_seed(recipe.seed)
+    earlier = earlier_run(recipe)
+    first: Any = inputs[0]
+    if kind == "text":
+        network = _text_network(recipe, selection, first, task, earlier)
+    elif recipe.pooling:
+        raise UserError("`pooling` works for the text encoder only.")
+    elif earlier:
+        network = earlier.network()
+        if earlier.task != task:
+            if kind == "custom":
+                raise UserError(
+                    f"The run {recipe.model} predicts other classes than this target's."
+                )
+            network = vision.with_new_head(network.model, len(task.classes))
+    elif kind == "image":
+        network = vision.from_checkpoint(recipe.model, first.shape, len(task.classes))
+    else:
+        names = [feature.name for feature in inputs]
+        specs = load(selection.folder, selection.name, features=names).batch(1).element_spec
+        network = custom.build(recipe.model, {n: specs[n] for n in names}, len(task.classes))
+    network.tune(recipe.dropout, recipe.freeze_layers, recipe.gradient_checkpointing)
+    if not network.model.trainable_weights:
+        raise UserError("The model has no weights left to train. Lower `freeze_layers`.")
+    return network
+
+
+def _text_network(
+    recipe: Recipe, selection: Selection, feature: Sequence, task: Task, earlier: Run | None
+) -> TextNetwork:
+    if isinstance(feature, Text) and not earlier and feature.tokenizer != recipe.model:
+        if any(hub.find_file(recipe.model, name) for name in _VOCABULARY_FILES):
+            vocabulary = bundle.facts_of(bundle.resolve(recipe.model))["vocabulary"]
+            check_vocabulary(selection, feature, vocabulary, recipe.model, recipe.model)
+    used = used_ids(selection, feature.name)
+    with files.readable(earlier.path(MODEL) if earlier else recipe.model) as source:
+        network = TextNetwork(source, task, used, recipe.pooling, recipe.seed)
+    longest = max(split.lengths[-1] for split in selection.manifest.splits.values())
+    if longest > (limit := network.model.architecture.longest_input):
+        raise UserError(
+            f"Rows have up to {longest} tokens, but {recipe.model!r} takes {limit}. "
+            f"Set `max_length: {limit}` in the spec and convert again."
+        )
+    return network
