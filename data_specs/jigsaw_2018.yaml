@@ -6,7 +6,7 @@
 #
 # `--target labels` learns all six at once. The tokenizer suits any uncased English BERT.
 splits:
-  train: train*.csv
+  train: train.csv
   test: test.csv
 holdout: {validation: 0.1, stratify: toxic}
 features:

@@ -15,7 +15,6 @@ from tfpipe.features.base import Feature
 from tfpipe.features.classes import Categorical
 
 RESERVED_NAMES = ("row_id", "sample_weight")
-TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
 
 _SPLIT_NAME = re.compile(r"\w[\w.-]*")
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tfpipe import storage
 from tfpipe.converter.readers import columnar, delimited, folder, jsonlines, tfrecord
@@ -20,7 +21,7 @@ from tfpipe.features.cells import Column
 from tfpipe.features.classes import Categorical
 from tfpipe.features.picture import file_cells, path_in
 from tfpipe.shards.example import concatenate
-from tfpipe.spec import TEMPLATE_FIELD, Source, Spec
+from tfpipe.spec import Source, Spec
 
 _READERS: dict[str, Callable[..., Iterator[Block]]] = {
     "csv": partial(delimited.read, delimiter=","),
@@ -31,6 +32,8 @@ _READERS: dict[str, Callable[..., Iterator[Block]]] = {
 }
 _ALIASES = {"txt": "tsv", "tab": "tsv", "json": "jsonl", "ndjson": "jsonl", "pq": "parquet"}
 _ALIASES |= {"tfrec": "tfrecord", "tfrecords": "tfrecord"}
+# `{column}`, or `{column[2]}` for one character of it.
+_TEMPLATE_FIELD = re.compile(r"\{([^{}]+?)(?:\[(\d+)\])?\}")
 # A chunk of rows that name files ends at whichever comes first.
 _FILE_BYTES_PER_CHUNK = 8 << 20
 _FILES_PER_CHUNK = 512
@@ -129,7 +132,7 @@ def chunks_of(spec: Spec, base: str) -> Iterator[Chunk]:
 
 def _blocks(each: Input, needed: list[str]) -> Iterator[Block]:
     source = each.source
-    fields = [name for text in source.derive.values() for name in TEMPLATE_FIELD.findall(text)]
+    fields = [name for text in source.derive.values() for name, _ in _TEMPLATE_FIELD.findall(text)]
     is_empty = True
     for block in each.read({*needed, *source.rename, *fields}):
         rows = len(block.numbers)
@@ -153,11 +156,17 @@ def _blocks(each: Input, needed: list[str]) -> Iterator[Block]:
 
 
 def _derive(template: str, columns: dict[str, pa.Array], block: Block) -> pa.Array:
-    parts: list = [pa.repeat(pa.scalar(b"", pa.large_binary()), len(block.numbers))]
-    for number, part in enumerate(TEMPLATE_FIELD.split(template) if len(block.numbers) else []):
-        if number % 2 and part not in columns:
-            raise _no_column(part, "`derive`", block)
-        parts.append(Column(part, columns[part], {}).raw() if number % 2 else part.encode())
+    rows = len(block.numbers)
+    start, *rest = _TEMPLATE_FIELD.split(template if rows else "")
+    parts = [pa.repeat(pa.scalar(start.encode(), pa.large_binary()), rows)]
+    for name, place, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        if name not in columns:
+            raise _no_column(name, "`derive`", block)
+        cells = Column(name, columns[name], {}).raw()
+        if place:
+            cut = pc.utf8_slice_codeunits(cells.cast(pa.large_string()), int(place), int(place) + 1)
+            cells = cut.cast(cells.type)
+        parts += [cells, text.encode()]
     return concatenate(*parts)
 
 

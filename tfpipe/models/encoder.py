@@ -10,9 +10,10 @@ import tensorflow as tf
 from keras import ops
 
 from tfpipe.models import kernels
+from tfpipe.models.layouts import Packed, Padded
 
 ACTIVATIONS = {
-    "gelu": kernels.gelu,
+    "gelu": tf.nn.gelu,
     "gelu_new": functools.partial(ops.gelu, approximate=True),
     "gelu_pytorch_tanh": functools.partial(ops.gelu, approximate=True),
     "relu": ops.relu,
@@ -75,7 +76,7 @@ def _norm_shapes(name: str, width: int) -> dict[str, tuple[int, ...]]:
 
 
 def _dense(x: Any, w: dict[str, Any], name: str) -> Any:
-    return tf.nn.bias_add(tf.matmul(x, w[f"{name}_kernel"]), w[f"{name}_bias"])
+    return kernels.dense(x, w[f"{name}_kernel"], w[f"{name}_bias"])
 
 
 @keras.saving.register_keras_serializable("tfpipe")
@@ -120,24 +121,26 @@ class TextClassifier(keras.Model):
         seed = self.seeds.next() if training else None
 
         def drop(x: Any, rate: float, place: int) -> Any:
-            return x if seed is None else kernels.dropout(x, rate, seed + [place, 0])  # noqa: RUF005
+            if seed is None:
+                return x
+            return kernels.dropout(x, rate, tf.add(seed, [place, 0]), is_compiled=not self.packs)
 
         mask = inputs["attention_mask"]
-        tokens = kernels.Tokens(mask, self.packs)
+        tokens = (Packed if self.packs else Padded)(mask, a.heads, a.width // a.heads)
         bias = ops.cast(1 - mask, self.compute_dtype)[:, None, None, :] * _MASKED
         x = drop(self._embed(inputs, tokens), a.dropout, 0)
         for number, part in enumerate(self.blocks):
-            block = functools.partial(self._block, tokens, bias, drop, number)
+            block = functools.partial(self._block, tokens, bias, drop, training, number)
             x = (tf.recompute_grad(block) if self.recompute and training else block)(x, part.read())
         if a.pooling == "mean":
             weights = ops.cast(mask, "float32")[:, :, None]
-            total = ops.sum(ops.cast(tokens.padded(x), "float32") * weights, axis=1)
+            total = ops.sum(ops.cast(tokens.by_row(x), "float32") * weights, axis=1)
             x = ops.cast(total / ops.maximum(ops.sum(weights, axis=1), 1), self.compute_dtype)
         x = ACTIVATIONS[a.head_activation](_dense(x, self.pooler.read(), "dense"))
         x = drop(x, a.head_dropout, 1)
         return ops.cast(_dense(x, self.classifier.read(), "dense"), "float32")
 
-    def _embed(self, inputs: dict[str, Any], tokens: kernels.Tokens) -> Any:
+    def _embed(self, inputs: dict[str, Any], tokens: Padded) -> Any:
         a, w, ids = self.architecture, self.embeddings.w, inputs["input_ids"]
         if a.position_pad_id is None:
             positions = tf.cumsum(tf.ones_like(ids), axis=1) - 1
@@ -149,33 +152,33 @@ class TextClassifier(keras.Model):
             types = inputs.get("token_type_ids", tf.zeros_like(ids))
             numbers["type_embeddings"] = tf.minimum(types, a.token_types - 1)
         # Looked up before any cast, which would copy the whole table.
-        x = tf.add_n([tf.gather(w[key].value, tokens.flat(n)) for key, n in numbers.items()])
+        x = tf.add_n([tf.gather(w[key].value, tokens.flatten(n)) for key, n in numbers.items()])
         x = kernels.layer_norm(x, w["norm_scale"].value, w["norm_bias"].value, a.epsilon)
         return ops.cast(x, self.compute_dtype)
 
     def _block(
-        self, tokens: kernels.Tokens, bias: Any, drop: Any, number: int, x: Any, w: dict[str, Any]
+        self, tokens: Padded, bias: Any, drop: Any, training: bool, number: int, x: Any, w: dict[str, Any]
     ) -> Any:
         a, place = self.architecture, 2 + _SEEDS_PER_BLOCK * number
-        size = a.width // a.heads
-        qkv = tokens.padded(_dense(x, w, "qkv"))
-        qkv = tf.transpose(tf.reshape(qkv, [*tokens.shape, 3, a.heads, size]), [2, 0, 3, 1, 4])
-        query, key, value = tf.unstack(qkv)
+        query, key, value = tokens.split_heads(_dense(x, w, "qkv"))
         # Only the first token is read from the last block, so only it is computed there.
         first_only = a.pooling == "first" and number == a.depth - 1
         if first_only:
             query, x = query[:, :, :1], tokens.firsts(x)
-        scores = tf.matmul(query * size**-0.5, key, transpose_b=True) + bias
+        scores = tf.matmul(query * tokens.size**-0.5, key, transpose_b=True) + bias
         attention = drop(tf.nn.softmax(scores), a.attention_dropout, place)
-        context = tf.transpose(tf.matmul(attention, value), [0, 2, 1, 3])
-        if first_only:
-            context = tf.reshape(context, [-1, a.width])
-        else:
-            context = tokens.flat(tf.reshape(context, [*tokens.shape, a.width]))
+        context = tf.matmul(attention, value)
+        context = tf.reshape(context, [-1, a.width]) if first_only else tokens.join_heads(context)
 
         def add_and_norm(x: Any, inner: Any, name: str, place: int) -> Any:
             x = x + drop(_dense(inner, w, name), a.dropout, place)
             return kernels.layer_norm(x, w[f"{name}_norm_scale"], w[f"{name}_norm_bias"], a.epsilon)
 
         x = add_and_norm(x, context, "attended", place + 1)
-        return add_and_norm(x, ACTIVATIONS[a.activation](_dense(x, w, "inner")), "outer", place + 2)
+        activate = ACTIVATIONS[a.activation]
+        if a.activation == "gelu" and training:
+            activate = kernels.gelu_for_training
+            w = w | {
+                key: w[key] * kernels.GELU_SCALE for key in ("inner_kernel", "inner_bias")
+            } | {"outer_kernel": w["outer_kernel"] * kernels.GELU_SCALE}
+        return add_and_norm(x, activate(_dense(x, w, "inner")), "outer", place + 2)

@@ -13,9 +13,8 @@ CONFIG = "config.json"
 def find_file(model: str, name: str) -> str | None:
     if os.path.isdir(model):
         return path if os.path.isfile(path := os.path.join(model, name)) else None
-    import huggingface_hub
+    import huggingface_hub.errors
 
-    huggingface_hub.utils.logging.set_verbosity_error()
     try:
         # As with tokenizers, a cached model is used without asking the network.
         cached = huggingface_hub.try_to_load_from_cache(model, name)

@@ -90,6 +90,8 @@ class Stepper:
             batch = next(batches)
         with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
             waited = tf.timestamp() - started
+        with tf.control_dependencies([waited]):  # Or the clock might be read after the step.
+            batch = tf.nest.map_structure(tf.identity, batch, expand_composites=True)
         self._strategy.run(self._replica_step, (make_static(batch, shape, self._strategy),))
         return waited
 
