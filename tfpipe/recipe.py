@@ -34,7 +34,7 @@ class Recipe:
     )
     fold: int | None = _option(None, "train on the other folds, and validate on this one")
 
-    epochs: int | None = _option(None, "passes over the data (default: 3)")
+    epochs: int | None = _option(None, "passes over the data (default: 3, or 6 for pictures)")
     steps: int | None = _option(None, "weight updates, in place of epochs")
     batch_size: int | None = _option(None, "rows over all replicas (default: 16 each, at least 32)")
     batch_tokens: int | None = _option(None, "token slots over all replicas, in place of rows")

@@ -80,7 +80,7 @@ def inputs_of(sources: tuple[Source, ...], base: str) -> Iterator[Input]:
                 )
             for path in paths:
                 read = partial(_READERS[_format_of(path, source)], path, source)
-                yield Input(source, path.removeprefix(f"{base}/"), path, read)
+                yield Input(source, path.removeprefix(f"{base}/") if base else path, path, read)
 
 
 def available_columns(source: Source, base: str, wanted: list[str]) -> list[str]:

@@ -56,10 +56,8 @@ class Workspace:
     def publish(self, manifest: Manifest) -> None:
         current = current_manifest(self.folder)
         ours = {file.path for file in current.all_files()} if current else set()
-        for name in {file.path for file in manifest.all_files()} - ours:
-            if storage.exists(storage.join(self.staged, name)) and storage.exists(
-                taken := storage.join(self.folder, name)
-            ):
+        for name in {file.path for file in manifest.all_files() if not file.is_adopted} - ours:
+            if storage.exists(taken := storage.join(self.folder, name)):
                 raise UserError(f"{taken} is in the way, and is not tfpipe's. Move it away.")
         storage.write(storage.join(self.staged, FINGERPRINT), self.fingerprint.encode())
         storage.write(storage.join(self.staged, MANIFEST), manifest.to_json())

@@ -72,7 +72,7 @@ class Multilabel(Categorical):
     def fields(self) -> dict[str, Any]:
         import tensorflow as tf
 
-        return {self.name: tf.io.RaggedFeature(tf.int64)}
+        return {self.name: tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int64)}
 
     def decode(self, batch: Decoding) -> dict[str, Any]:
         import tensorflow as tf

@@ -73,6 +73,13 @@ class Selection:
             check_choice(f"feature of split {self.name!r}:", name, [*known, *RESERVED_NAMES])
         return {name: known[name] for name in names if name in known}
 
+    def check_decodable(self, feature: str) -> None:
+        if self.split.tallies.get(feature, {}).get("webp") and not hasattr(tf.io, "decode_webp"):
+            raise UserError(
+                f"Feature {feature!r} holds WebP images, which TensorFlow {tf.__version__} cannot "
+                "decode. Convert with `store: resized`, or use TensorFlow 2.20 or newer."
+            )
+
     def _check_files(self) -> None:
         """A missing or cut file would otherwise show only when the stream reaches it."""
 

@@ -130,6 +130,8 @@ def open_stream(
         buckets = None
     if augment and not any(isinstance(feature, Picture) for feature in outputs.values()):
         raise UserError("`augment` changes pictures, but no image or dicom feature is read.")
+    for name in outputs:
+        selection.check_decodable(name)
     window_rows = planning.WINDOW_ROWS
     if selection.manifest.compression:
         window_rows = min(window_rows, 1 + _GZIP_READ_BYTES * split.rows // split.record_bytes)

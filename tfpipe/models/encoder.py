@@ -157,7 +157,14 @@ class TextClassifier(keras.Model):
         return ops.cast(x, self.compute_dtype)
 
     def _block(
-        self, tokens: Padded, bias: Any, drop: Any, training: bool, number: int, x: Any, w: dict[str, Any]
+        self,
+        tokens: Padded,
+        bias: Any,
+        drop: Any,
+        training: bool,
+        number: int,
+        x: Any,
+        w: dict[str, Any],
     ) -> Any:
         a, place = self.architecture, 2 + _SEEDS_PER_BLOCK * number
         query, key, value = tokens.split_heads(_dense(x, w, "qkv"))
@@ -178,7 +185,9 @@ class TextClassifier(keras.Model):
         activate = ACTIVATIONS[a.activation]
         if a.activation == "gelu" and training:
             activate = kernels.gelu_for_training
-            w = w | {
-                key: w[key] * kernels.GELU_SCALE for key in ("inner_kernel", "inner_bias")
-            } | {"outer_kernel": w["outer_kernel"] * kernels.GELU_SCALE}
+            w = (
+                w
+                | {key: w[key] * kernels.GELU_SCALE for key in ("inner_kernel", "inner_bias")}
+                | {"outer_kernel": w["outer_kernel"] * kernels.GELU_SCALE}
+            )
         return add_and_norm(x, activate(_dense(x, w, "inner")), "outer", place + 2)

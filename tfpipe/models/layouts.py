@@ -9,7 +9,9 @@ class Padded:
     """The list holds every slot, so all shapes are static."""
 
     def __init__(self, mask: Any, heads: int, size: int) -> None:
-        self.rows, self.width = (tf.shape(mask)[n] if s is None else s for n, s in enumerate(mask.shape))
+        self.rows, self.width = (
+            tf.shape(mask)[n] if s is None else s for n, s in enumerate(mask.shape)
+        )
         self.heads, self.size = heads, size
 
     def flatten(self, ids: Any) -> Any:
@@ -40,14 +42,18 @@ class Packed(Padded):
         # A row's first token always stays, so that filler rows have one too.
         kept = (mask > 0) | (tf.range(self.width) == 0)
         self._places = tf.cast(tf.where(kept), tf.int32)
-        self._token = tf.reshape(tf.cumsum(tf.cast(tf.reshape(kept, [-1]), tf.int32)) - 1, tf.shape(kept))
+        self._token = tf.reshape(
+            tf.cumsum(tf.cast(tf.reshape(kept, [-1]), tf.int32)) - 1, tf.shape(kept)
+        )
         # Both forms as lists of one head's vectors, so that one gather moves and transposes.
         head, part = tf.range(heads), tf.range(3)
         row, column = self._places[:, :1], self._places[:, 1:]
         self._slot = (row * heads + head) * self.width + column
         self._vector = self._token[:, None, :] * heads + head[:, None]
         self._qkv_slot = self._slot[:, None, :] + part[:, None] * tf.size(self._vector)
-        self._qkv_vector = (self._token[:, None, :] * 3 + part[:, None, None, None]) * heads + head[:, None]
+        self._qkv_vector = (self._token[:, None, :] * 3 + part[:, None, None, None]) * heads + head[
+            :, None
+        ]
         # One past the end is a vector of zeros.
         self._vector = tf.where(kept[:, None, :], self._vector, tf.size(self._slot))
 

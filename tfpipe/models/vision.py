@@ -18,7 +18,7 @@ class ImageNetwork(Network):
     @property
     def default_learning_rate(self) -> float:  # type: ignore[override]
         has_batch_norm = any(map(_is_batch_norm, all_layers(self.model)))
-        return 3e-4 if has_batch_norm else 5e-5
+        return 5e-4 if has_batch_norm else 5e-5
 
 
 def _is_batch_norm(layer: keras.Layer) -> bool:

@@ -60,9 +60,9 @@ def is_gzipped(path: str) -> bool:
 
 def read_records(path: str) -> Iterator[bytes]:
     """Every record of a plain or gzipped file, with both checksums checked."""
-    number = 0
+    number, is_packed = 0, is_gzipped(path)
     with pa.BufferedInputStream(storage.open_file(path), 1 << 20) as stored:
-        file = gzip.GzipFile(fileobj=stored, mode="rb") if is_gzipped(path) else stored
+        file = gzip.GzipFile(fileobj=stored, mode="rb") if is_packed else stored
         try:
             while header := file.read(_HEADER.size):
                 number += 1

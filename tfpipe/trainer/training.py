@@ -28,7 +28,8 @@ from tfpipe.trainer.optimizer import AdamW, Schedule
 from tfpipe.trainer.run import METRICS, Run
 from tfpipe.trainer.step import Stepper
 
-_DEFAULT_EPOCHS = 3
+# An image backbone adapts more slowly than a language model.
+_EPOCHS, _PICTURE_EPOCHS = 3, 6
 _ROWS_PER_REPLICA, _FEWEST_ROWS = 16, 32
 
 
@@ -157,11 +158,12 @@ def _with_defaults(
         _ROWS_PER_REPLICA, -(-_FEWEST_ROWS // hardware.replicas)
     )
     has_pictures = any(isinstance(feature, Picture) for feature in inputs)
+    epochs = _PICTURE_EPOCHS if has_pictures else _EPOCHS
     return dataclasses.replace(
         recipe,
         inputs=tuple(feature.name for feature in inputs),
         eval_split=eval_split.lower() if is_none(eval_split) else eval_split,
-        epochs=None if recipe.steps else recipe.epochs or _DEFAULT_EPOCHS,
+        epochs=None if recipe.steps else recipe.epochs or epochs,
         batch_size=None if recipe.batch_tokens else batch_size,
         buckets=recipe.buckets or AUTO_BUCKETS,
         balance=recipe.balance or ((recipe.target,) if is_label else ("none",)),

@@ -1,0 +1,78 @@
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+
+import tfpipe
+from tfpipe import UserError, cli
+from tfpipe.shards import example, records
+
+
+def test_records_are_what_tensorflow_writes_and_parses(tmp_path):
+    rng = np.random.default_rng(0)
+    edges = [0, 127, 128, 16383, 16384, -1, 2**63 - 1, -(2**63)]
+    integers = [edges, *(rng.integers(0, 2 ** rng.integers(1, 60), n).tolist() for n in range(199))]
+    floats = [rng.normal(size=n % 40).astype("float32").tolist() for n in range(200)]
+    blobs = [[rng.bytes(n * n)] for n in range(200)]
+    columns = {
+        "i" * 200: (integers, pa.int64()),
+        "é": (floats, pa.float32()),
+        "b": (blobs, pa.binary()),
+    }
+    entries = [example.entry(k, pa.array(v, pa.large_list(t))) for k, (v, t) in columns.items()]
+    serialized = example.examples(*entries)
+
+    with tf.io.TFRecordWriter(str(tmp_path / "theirs")) as writer:
+        for record in serialized.to_pylist():
+            writer.write(record)
+    assert records.frame(serialized).tobytes() == (tmp_path / "theirs").read_bytes()
+    kinds = zip(columns, [tf.int64, tf.float32, tf.string], strict=True)
+    parsed = tf.io.parse_example(
+        serialized.to_pylist(), {k: tf.io.RaggedFeature(t) for k, t in kinds}
+    )
+    for name, (values, _) in columns.items():
+        assert parsed[name].to_list() == values
+        assert [example.parse(r).get(name, []) for r in serialized.to_pylist()] == values
+
+
+def test_a_bare_reader_parses_shards(reviews):
+    fields = {
+        "text": tf.io.VarLenFeature(tf.int64),
+        "toxic": tf.io.FixedLenFeature([], tf.int64),
+        "id": tf.io.FixedLenFeature([], tf.string),
+        "row_id": tf.io.FixedLenFeature([], tf.int64),
+    }
+    path = reviews / "shards" / "train-00000-of-00001.tfrecord"
+    parsed = tf.io.parse_example(next(iter(tf.data.TFRecordDataset(str(path)).batch(999))), fields)
+    assert list(map(int, parsed["id"].numpy())) == parsed["row_id"].numpy().tolist()
+    assert sorted(parsed["row_id"].numpy()) == list(range(203))
+
+
+def test_verify_names_each_bad_file(reviews, tmp_path, capsys):
+    shards = shutil.copytree(reviews / "shards", tmp_path / "shards")
+    assert cli.main(["verify", str(shards)]) == 0
+    flipped, cut, missing = sorted(shards.glob("*.tfrecord"))
+    for path in (flipped, shards / "train.index"):
+        content = bytearray(path.read_bytes())
+        content[100] ^= 1
+        path.write_bytes(content)
+    cut.write_bytes(cut.read_bytes()[:-5])
+    missing.unlink()
+    capsys.readouterr()
+    assert cli.main(["verify", str(shards)]) == 1
+    named = {line.split()[0] for line in capsys.readouterr().out.splitlines()}
+    assert named == set(map(str, (flipped, cut, missing, shards / "train.index")))
+
+
+def test_unfinished_and_newer_shards_do_not_load(reviews, tmp_path):
+    shards = shutil.copytree(reviews / "shards", tmp_path / "shards")
+    manifest = shards / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
+        tfpipe.load(shards)
+    manifest.unlink()
+    with pytest.raises(UserError, match="did not finish"):
+        tfpipe.load(shards)

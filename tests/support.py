@@ -1,0 +1,234 @@
+"""Data, models and readers that several test files use."""
+
+import csv
+import dataclasses
+import json
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import yaml
+
+import tfpipe
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "tfpipe"]
+CALM = ["good", "fine", "nice", "kind", "the", "a", "day", "cat", "song"]
+RUDE = ["bad", "awful"]
+CHARACTERS = {"kind": "text", "tokenizer": "characters"}
+
+
+def write_tiny_model(folder, model_type="bert"):
+    from tfpipe.models import bert_family
+    from tfpipe.models.encoder import TextClassifier
+
+    folder.mkdir(exist_ok=True)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *CALM, *RUDE, "unused", "##s"]
+    config = {
+        "model_type": model_type,
+        "vocab_size": len(words),
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 32,
+        "max_position_embeddings": 64,
+    }
+    family = bert_family.FAMILIES[model_type]
+    model = TextClassifier(dataclasses.asdict(bert_family.architecture_of(config, 2)))
+    rng = np.random.default_rng(0)
+    for weight in model.weights:
+        weight.assign(rng.normal("scale" in weight.name, 0.15, weight.shape).astype("float32"))
+    bert_family.write_checkpoint(str(folder), config, bert_family.extract(model, family))
+    if model_type == "bert":
+        (folder / "vocab.txt").write_text("\n".join(words) + "\n")
+    return str(folder)
+
+
+def review_table(rows, seed):
+    """A fifth of the rows are toxic, and hold rude words."""
+    rng = random.Random(seed)
+    table = []
+    for number in range(rows):
+        toxic = rng.random() < 0.2
+        words = rng.choices(CALM, k=rng.choice([2, 4, 9, 20]))
+        if toxic:
+            words[::2] = rng.choices(RUDE, k=len(words[::2]))
+        table.append(
+            {
+                "id": f"{number:03d}",
+                "text": " ".join(words),
+                "toxic": int(toxic),
+                "score": round(0.6 * toxic + 0.4 * rng.random(), 2),
+                "lang": rng.choices(["en", "it", "tr"], [5, 2, 1])[0],
+                "tags": ",".join(sorted({"cat", "bad", "song"} & set(words))),
+            }
+        )
+    return pd.DataFrame(table)
+
+
+def write_reviews(folder, tokenizer):
+    review_table(203, 0).to_csv(folder / "train.csv", index=False)
+    review_table(77, 1).to_csv(folder / "validation.csv", index=False)
+    test = review_table(41, 2).rename(columns={"text": "content"})
+    test[["id", "content"]].to_csv(folder / "test.csv", index=False)
+    spec = {
+        "splits": {
+            "train": "train.csv",
+            "validation": "validation.csv",
+            "test": {"files": "test.csv", "rename": {"content": "text"}},
+        },
+        "folds": {"count": 2, "stratify": "toxic"},
+        "features": {
+            "id": {"kind": "string"},
+            "text": {"kind": "text", "tokenizer": tokenizer, "max_length": 20},
+            "toxic": {"kind": "label"},
+            "score": {"kind": "label", "threshold": 0.5},
+            "lang": {"kind": "label"},
+            "tags": {"kind": "multilabel"},
+        },
+    }
+    (folder / "spec.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
+    tfpipe.shard(folder / "spec.yaml", folder / "shards")
+    return folder
+
+
+def convert(folder, source, features, *, spec=None, **options):
+    """Shards one source into `folder / "shards"`."""
+    description = {"splits": {"train": source}, "features": features, **(spec or {})}
+    return tfpipe.shard(description, folder / "shards", data_dir=folder, **options)
+
+
+def stored_rows(shards, split="train"):
+    """Each row's values in source order, as TensorFlow's own reader and protobuf class give them."""
+    import tensorflow as tf
+
+    rows = []
+    for path in sorted(Path(shards).glob(f"{split}-*.tfrecord*")):
+        records = tf.data.TFRecordDataset(str(path), "GZIP" * (path.suffix == ".gz"))
+        for record in records.as_numpy_iterator():
+            entries = tf.train.Example.FromString(record).features.feature
+            rows.append(
+                {k: list(getattr(v, v.WhichOneof("kind")).value) for k, v in entries.items()}
+            )
+    return sorted(rows, key=lambda row: row["row_id"])
+
+
+def loaded_rows(shards, split="train", **options):
+    rows = tfpipe.load(shards, split, **options).as_numpy_iterator()
+    return sorted(rows, key=lambda row: row["row_id"])
+
+
+def row_ids(dataset):
+    return [batch["row_id"].tolist() for batch in dataset.as_numpy_iterator()]
+
+
+def contents(folder):
+    """Every file's bytes, hidden ones aside."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    named = ((path.relative_to(folder).as_posix(), path) for path in files)
+    return {name: path.read_bytes() for name, path in named if not name.startswith(".")}
+
+
+def weights_of(run):
+    import safetensors.numpy
+
+    weights = safetensors.numpy.load_file(Path(run, "model", "model.safetensors"))
+    # A key's bias has no true gradient, so Adam turns its rounding noise into whole steps.
+    return np.concatenate([v.ravel() for k, v in sorted(weights.items()) if "key.bias" not in k])
+
+
+def run_python(program, *arguments, **options):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert process.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def shared_comments(data):
+    texts = []
+    for path in sorted(data.glob("jigsaw*/*.csv")):
+        with open(path, newline="", encoding="utf-8") as file:
+            texts += [row["comment_text"] for row in csv.DictReader(file) if "comment_text" in row]
+    for path in sorted(data.glob("goemotions/*.tsv")):
+        with open(path, newline="", encoding="utf-8") as file:
+            texts += [row[0] for row in csv.reader(file, delimiter="\t")]
+    return texts
+
+
+def odd_texts(count, seed):
+    """Random strings of what tokenizers treat specially."""
+    rng = random.Random(seed)
+    kinds = [
+        [
+            " ",
+            " ",
+            " ",
+            "  ",
+            "\n",
+            "\t",
+            "\r\n",
+            "\x0b",
+            "\x85",
+            "\xa0",
+            "\u2003",
+            "\u2028",
+            "\u3000",
+        ],
+        [
+            "hello",
+            "World",
+            "it's",
+            "'ll",
+            "##ing",
+            "3.14",
+            "!!!",
+            "....",
+            "a",
+            "İ",
+            "ΟΣ",
+            "x" * 101,
+        ],
+        ["[SEP]", "[MASK]", "[CLS]", "<s>", "</s>", "<mask>", "<pad>", "<unk>", "＜s＞", "▁", "Ġ"],
+        ["😀", "👩🏽‍💻", "🇮🇹", "❤️", "中文", "한국어", "ｶﾞ", "ﬁ", "½", "ª", "नमस्ते", "مرحبا"],
+        ["\u0301", "\u0323", "\u0308", "\u200d", "\ufe0f", "\u0600", "\u0d4e", "´", "¨", "e"],
+        ["\x00", "\x01", "\x1f", "\x7f", "\xad", "\u200b", "\ufeff", "\ufffd", "\ue000"],
+    ]
+
+    def piece():
+        if rng.random() < 0.1:
+            return chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x20000)]))
+        return rng.choice(rng.choices(kinds, [4, 3, 1, 1, 1, 1])[0])
+
+    return ["".join(piece() for _ in range(rng.randrange(14))) for _ in range(count)]
+
+
+def photo(seed, height=40, width=56):
+    """Smooth, so that JPEG keeps it well."""
+    from PIL import Image
+
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def write_dicom(path, pixels, **tags):
+    from pydicom import Dataset, FileMetaDataset, uid
+
+    dataset = Dataset()
+    dataset.file_meta = FileMetaDataset()
+    dataset.SOPClassUID, dataset.PatientName = uid.CTImageStorage, "Secret^Patient"
+    dataset.set_pixel_data(pixels, tags.pop("PhotometricInterpretation", "MONOCHROME2"), 16)
+    dataset.update(tags)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)

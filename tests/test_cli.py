@@ -1,0 +1,96 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import support
+from tfpipe import cli
+
+
+def run(*arguments):
+    return cli.main(list(map(str, arguments)))
+
+
+def test_help_imports_nothing_heavy():
+    program = (
+        "import json, sys, contextlib; from tfpipe import cli\n"
+        "with contextlib.suppress(SystemExit): cli.main(['--help'])\n"
+        "print(json.dumps(sorted({'numpy', 'pyarrow', 'tensorflow'} & set(sys.modules))))"
+    )
+    assert support.run_python(program) == []
+
+
+def test_the_scripts_run_without_start_up_noise(reviews, tiny_bert, tmp_path, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    commands = {
+        "shard": [reviews / "spec.yaml", "-o", tmp_path / "shards"],
+        "train": [
+            tmp_path / "shards",
+            "--model",
+            tiny_bert,
+            "--target",
+            "toxic",
+            "--steps",
+            "2",
+            "-o",
+            tmp_path / "run",
+        ],
+    }
+    shard, train = (
+        subprocess.run(
+            [sys.executable, support.ROOT / "scripts" / f"{name}.py", *arguments],
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        for name, arguments in commands.items()
+    )
+    assert (shard.stdout.splitlines()[0], shard.stderr) == (
+        "train: 203 rows in 1 shard, 0.0 MB",
+        "",
+    )
+    assert [line.split()[0] for line in train.stderr.splitlines()] == [
+        "Training",
+        "Balanced",
+        "'0':",
+        "'1':",
+        "Epoch",
+    ]
+    assert train.stdout.startswith("77 rows: loss")
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "message"),
+    [
+        ("absent.csv", "new", "absent.csv: no such file"),
+        ("a.csv", ".", "holds other files ('a.csv', 'spec.yaml')"),
+    ],
+)
+def test_a_mistake_is_one_message_and_status_2(tmp_path, capsys, source, output, message):
+    (tmp_path / "a.csv").write_text("y\n1\n")
+    (tmp_path / "spec.yaml").write_text(f"splits: {{train: {source}}}\nfeatures: {{y: label}}\n")
+    assert run("shard", tmp_path / "spec.yaml", "-o", tmp_path / output) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "spec.yaml"]
+
+
+def test_inspect_reports_what_the_source_holds(reviews, tmp_path, capsys):
+    assert run("inspect", reviews / "shards", "--json", "--plot", tmp_path / "plot.png") == 0
+    train, table = (
+        json.loads(capsys.readouterr().out)["splits"]["train"],
+        support.review_table(203, 0),
+    )
+    lengths = table.text.str.count(" ") + 3
+    assert train["classes"]["lang"] == table.lang.value_counts().to_dict()
+    assert train["truncated_share"] == {"text": (lengths > 20).mean()}
+    assert train["length_percentiles"]["50"] == np.percentile(lengths, 50, method="inverted_cdf")
+    slots = np.take(train["buckets"], np.searchsorted(train["buckets"], lengths.clip(upper=20)))
+    assert train["padding_share"] == pytest.approx(1 - lengths.clip(upper=20).sum() / slots.sum())
+    for sample in train["samples"]:
+        assert table.text[int(sample["id"])].startswith(sample["text"])
+        assert table.lang[int(sample["id"])] == sample["lang"]
+    assert Image.open(tmp_path / "plot.png").width == 1200

@@ -1,0 +1,95 @@
+import functools
+import json
+
+import pyarrow as pa
+import pytest
+from transformers import AutoTokenizer, ByT5Tokenizer
+
+import support
+from tfpipe import UserError
+from tfpipe.tokenizer import bundle, encoder, words
+
+NAMES = [
+    "google-bert/bert-base-uncased",
+    "google-bert/bert-base-cased",
+    "FacebookAI/xlm-roberta-base",
+    "FacebookAI/roberta-base",
+]
+reference = functools.cache(AutoTokenizer.from_pretrained)
+
+
+@functools.cache
+def ours(name):
+    return encoder.Encoder(bundle.resolve(name))
+
+
+def encode(name, *columns, max_length=512, keep="head"):
+    return ours(name)([pa.array(each, pa.large_string()) for each in columns], max_length, keep)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ids_equal_transformers_on_odd_unicode(name):
+    assert isinstance(ours(name).plain_ids, words.WordCache)
+    for seed in range(3):  # The later ones meet cached words.
+        texts = support.odd_texts(4000, seed)
+        assert encode(name, texts).ids.to_pylist() == reference(name)(texts)["input_ids"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ids_equal_transformers_on_all_shared_text(name, comments):
+    expected = reference(name)(comments, truncation=True, max_length=512)["input_ids"]
+    assert encode(name, comments).ids.to_pylist() == expected
+
+
+@pytest.mark.parametrize("name", [NAMES[0], NAMES[3]])
+@pytest.mark.parametrize("max_length", [11, 12])
+def test_pairs_are_cut_as_transformers_cuts_them(name, max_length):
+    lengths = [(a, b) for a in range(16) for b in range(16)]
+    first, second = ([" ".join("abcdefghijklmnop"[: n[side]]) for n in lengths] for side in (0, 1))
+    expected = reference(name)(
+        first, second, truncation=True, max_length=max_length, return_token_type_ids=True
+    )
+    found = encode(name, first, second, max_length=max_length)
+    assert found.ids.to_pylist() == expected["input_ids"]
+    assert found.type_ids.to_pylist() == expected["token_type_ids"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"), [("head", "a b c d"), ("tail", "d e f g"), ("head_tail", "a b f g")]
+)
+def test_truncate_says_what_is_kept(keep, kept):
+    found = encode(NAMES[0], ["a b c d e f g", "a b"], max_length=6, keep=keep)
+    assert found.ids.to_pylist() == reference(NAMES[0])([kept, "a b"])["input_ids"]
+    assert found.truncated.tolist() == [True, False]
+
+
+def test_a_token_that_spans_a_space_leaves_the_fast_path(tmp_path, tiny_bert):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_bert)
+    tokenizer.add_tokens(["good day"])
+    tokenizer.save_pretrained(tmp_path)
+    texts = ["a good day", "good cat", ""]
+    assert encode(str(tmp_path), texts).ids.to_pylist() == tokenizer(texts)["input_ids"]
+
+
+def test_a_tokenizer_written_in_python_works(tmp_path):
+    (tokenizer := ByT5Tokenizer()).save_pretrained(tmp_path)
+    texts = ["héllo  you", ""]
+    assert encode(str(tmp_path), texts).ids.to_pylist() == tokenizer(texts)["input_ids"]
+
+
+def test_a_changed_folder_is_not_served_from_the_cache(tmp_path):
+    support.write_tiny_model(tmp_path)
+    before = bundle.facts_of(bundle.resolve(str(tmp_path)))
+    with open(tmp_path / "vocab.txt", "a") as file:
+        file.write("novel\n")
+    after = bundle.facts_of(bundle.resolve(str(tmp_path)))
+    assert after["vocabulary_size"] == before["vocabulary_size"] + 1
+
+
+def test_a_tokenizer_folder_cannot_run_code(tmp_path):
+    config = {"auto_map": {"AutoTokenizer": ["own.Own", None]}, "tokenizer_class": "Own"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(UserError, match="Cannot load the tokenizer"):
+        bundle.resolve(str(tmp_path))
+    assert not (tmp_path / "ran").exists()

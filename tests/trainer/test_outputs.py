@@ -1,0 +1,168 @@
+"""predict, evaluate and export."""
+
+import csv
+import json
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from sklearn import metrics as reference
+
+import support
+import tfpipe
+from tfpipe import UserError, cli
+
+EXACT = {"precision": "float32"}
+
+
+def read(path):
+    return pd.read_csv(path, dtype={"id": str}, keep_default_na=False)
+
+
+def test_shards_tables_and_frames_give_the_same_rows_in_input_order(trained, reviews, tmp_path):
+    arguments = [
+        "predict",
+        trained,
+        reviews / "test.csv",
+        "--precision=float32",
+        "-o",
+        tmp_path / "out.csv",
+    ]
+    assert cli.main(list(map(str, arguments))) == 0
+    written, table = read(tmp_path / "out.csv"), support.review_table(41, 2)
+    assert list(written) == ["id", "toxic"]
+    assert written.id.tolist() == table.id.tolist()
+    assert reference.roc_auc_score(table.toxic, written.toxic) > 0.95
+    from_shards = tfpipe.predict(trained, reviews / "shards", strategy="mirrored", **EXACT)
+    from_frame = tfpipe.predict(trained, table[::-1], columns="toxic,lang", **EXACT)[::-1]
+    assert from_frame.lang.tolist() == table.lang.tolist()
+    for found in (from_shards, from_frame):
+        np.testing.assert_allclose(found.toxic, written.toxic, atol=1e-5)
+    assert [path.name for path in tmp_path.iterdir()] == ["out.csv"]
+
+
+def test_text_in_the_prediction_file_stays_text(trained, tmp_path):
+    ids = ["=1+1", "@SUM(A1)", "-2+3", "-7fa3", "007", 'a"\rb']
+    found = tfpipe.predict(trained, pd.DataFrame({"id": ids, "text": ""}), tmp_path / "out.csv")
+    assert found.id.tolist() == ids
+    with open(tmp_path / "out.csv", newline="") as file:
+        assert [row["id"] for row in csv.DictReader(file)] == [
+            *(f"'{i}" for i in ids[:3]),
+            *ids[3:],
+        ]
+
+
+def test_evaluation_on_two_replicas_equals_scikit_learn(trained, reviews):
+    found = tfpipe.evaluate(trained, reviews / "shards", by="lang", strategy="mirrored", **EXACT)
+    assert (
+        found.keys() - {"by"}
+        == json.loads((trained / "metrics.json").read_text())["validation"].keys()
+    )
+    table = read(reviews / "validation.csv")
+    table["p"] = tfpipe.predict(trained, reviews / "shards", split="validation", **EXACT).toxic
+    parts = [(found, table), *((found["by"]["lang"][k], rows) for k, rows in table.groupby("lang"))]
+    for metrics, rows in parts:
+        assert metrics["rows"] == len(rows)
+        assert metrics["loss"] == pytest.approx(reference.log_loss(rows.toxic, rows.p), abs=1e-5)
+        assert (
+            metrics["confusion_matrix"]
+            == reference.confusion_matrix(rows.toxic, rows.p > 0.5).tolist()
+        )
+
+
+def test_evaluation_matches_classes_by_name(trained, reviews, tiny_bert, tmp_path):
+    features = {
+        "text": {"kind": "text", "tokenizer": tiny_bert, "max_length": 20},
+        "toxic": {"kind": "label", "classes": [1, 0]},
+    }
+    support.convert(tmp_path, str(reviews / "validation.csv"), features)
+    expected = json.loads((trained / "metrics.json").read_text())["validation"]["loss"]
+    assert tfpipe.evaluate(trained, tmp_path / "shards", split="train", **EXACT)[
+        "loss"
+    ] == pytest.approx(expected)
+
+
+def test_folds_are_predicted_out_of_fold_and_averaged(reviews, tiny_bert, tmp_path):
+    shards, runs = reviews / "shards", [tmp_path / "0", tmp_path / "1"]
+    results = [
+        tfpipe.train(shards, run, model=tiny_bert, target="lang", fold=k, epochs=1, **EXACT)
+        for k, run in enumerate(runs)
+    ]
+    assert [(r["train"]["examples"] + r["validation"]["rows"]) for r in results] == [203, 203]
+    columns = ["lang:en", "lang:it", "lang:tr"]
+    alone = [tfpipe.predict(run, shards, split="train", **EXACT)[columns].values for run in runs]
+    averaged = tfpipe.predict(runs, reviews / "train.csv", **EXACT)
+    assert list(averaged) == ["id", "lang", *columns]
+    assert ("lang:" + averaged.lang == averaged[columns].idxmax(axis=1)).all()
+    np.testing.assert_allclose(averaged[columns], np.mean(alone, axis=0), atol=1e-5)
+    held = [row["row_id"] for row in support.loaded_rows(shards, "validation", fold=1)]
+    alone[0][held] = alone[1][held]
+    np.testing.assert_allclose(
+        tfpipe.predict(runs, shards, out_of_fold=True, **EXACT)[columns], alone[0], atol=1e-5
+    )
+    with pytest.raises(UserError, match="a run for each"):
+        tfpipe.predict(runs[:1], shards, out_of_fold=True)
+
+
+def test_exports_give_the_probabilities_of_predict(trained, tmp_path):
+    pytest.importorskip("tensorflow_text")
+    torch = pytest.importorskip("torch")
+    import transformers
+
+    texts = [*support.review_table(20, 5).text, "", "Unused BAD cats?! " * 9]
+    expected = tfpipe.predict(trained, pd.DataFrame({"text": texts}), **EXACT).toxic
+    for name in ("saved-model", "keras", "transformers"):
+        tfpipe.export(trained, tmp_path / name, format=name)
+
+    program = (
+        "import sys, tensorflow as tf, tensorflow_text;"
+        "serve = (model := tf.saved_model.load(sys.argv[1])).signatures['serving_default'];"
+        "print(serve(text=tf.constant(sys.argv[2:]))['probabilities'][:, 1].numpy().tolist())"
+    )
+    np.testing.assert_allclose(
+        support.run_python(program, tmp_path / "saved-model", *texts), expected, atol=1e-4
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "transformers")
+    batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+    with torch.no_grad():
+        logits = transformers.AutoModelForSequenceClassification.from_pretrained(
+            tmp_path / "transformers"
+        )(**batch).logits
+    np.testing.assert_allclose(logits.softmax(1)[:, 1], expected, atol=1e-4)
+    model = keras.saving.load_model(tmp_path / "keras" / "model.keras")
+    logits = model.predict({key: ids.numpy() for key, ids in batch.items()}, verbose=0)
+    np.testing.assert_allclose(tf.nn.softmax(logits)[:, 1], expected, atol=1e-4)
+    with pytest.raises(UserError, match="holds other files"):
+        tfpipe.export(trained, tmp_path / "keras", format="keras")
+
+
+def test_an_image_model_trains_predicts_and_exports(tmp_path):
+    pictures = []
+    for number in range(24):
+        pixels = np.array(support.photo(number, 32, 32)) // 4
+        pixels[..., number % 2 * 2] += 190
+        path = tmp_path / "in" / ["red", "blue"][number % 2] / f"{number:02d}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(tf.io.encode_png(pixels).numpy())
+        pictures.append((path, pixels))
+    features = {"image": {"kind": "image", "column": "path", "size": 48}, "folder": "label"}
+    support.convert(tmp_path, {"folder": "in"}, features)
+    run = tmp_path / "run"
+    tfpipe.train(
+        tmp_path / "shards",
+        run,
+        model="timm/resnet18.a1_in1k",
+        target="folder",
+        batch_size=8,
+        augment="flip",
+        **EXACT,
+    )
+    assert tfpipe.evaluate(run, tmp_path / "shards", split="train", **EXACT)["auc"] == 1
+    found = tfpipe.predict(run, tmp_path / "in", **EXACT)
+    paths, pixels = zip(*sorted(pictures, key=lambda each: each[0]), strict=True)
+    assert found.path.tolist() == [str(path.relative_to(tmp_path)) for path in paths]
+    tfpipe.export(run, tmp_path / "served", format="saved-model")
+    served = tf.saved_model.load(tmp_path / "served").serve(np.stack(pixels))
+    np.testing.assert_allclose(served[:, 1], found.folder, atol=1e-4)

@@ -1,0 +1,234 @@
+import json
+import shutil
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import support
+import tfpipe
+from tfpipe import UserError
+from tfpipe.trainer.optimizer import AdamW, Schedule
+
+
+@pytest.fixture
+def train(reviews, tiny_bert, tmp_path):
+    def train(name="run", **options):
+        defaults = {
+            "model": tiny_bert,
+            "target": "toxic",
+            "learning_rate": 5e-3,
+            "precision": "float32",
+        }
+        return tfpipe.train(reviews / "shards", tmp_path / name, **defaults | options)
+
+    return train
+
+
+def test_a_run_learns_and_holds_all_its_parts(trained):
+    metrics = json.loads((trained / "metrics.json").read_text())
+    assert metrics["validation"]["auc"] > 0.99
+    assert metrics["train"]["examples"] == 4 * 203
+    assert {path.name for path in trained.iterdir()} >= {
+        "run.json",
+        "model",
+        "tokenizers",
+        "curves.png",
+    }
+    events = tf.compat.v1.train.summary_iterator(str(next(trained.glob("logs/events*"))))
+    logged = {
+        value.tag: tf.make_ndarray(value.tensor)
+        for event in events
+        for value in event.summary.value
+    }
+    assert logged["train/rows_per_second"] > 0
+    assert 0 < logged["train/padding_share"] < 1
+    assert 0 <= logged["train/input_wait_share"] < 1
+    assert logged["validation/auc"] == pytest.approx(metrics["history"][-1]["auc"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target": "y"},
+        {"target": "y", "balance": "y,group", "ramp_epochs": 1},
+        {"target": "score", "soft_labels": True},
+        {"target": "marks", "balance": "marks"},
+    ],
+)
+def test_balancing_leaves_probabilities_at_the_true_rates(tmp_path, options):
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 2, 6000)
+    frame = pd.DataFrame(
+        {"x": list(np.eye(2)[x]), "group": x, "y": rng.random(6000) < 0.05 + 0.15 * x}
+    )
+    frame = frame.assign(z=rng.random(6000) < 0.3, score=0.6 * frame.y + 0.1)
+    features = {
+        "x": {"kind": "array", "shape": [2]},
+        "group": "label",
+        "y": "label",
+        "score": {"kind": "label", "threshold": 0.5},
+        "marks": {"kind": "multilabel", "columns": ["y", "z"]},
+    }
+    support.convert(tmp_path, frame, features)
+    recipe = {
+        "model": "own_models:dense",
+        "epochs": 8,
+        "batch_size": 128,
+        "learning_rate": 0.05,
+        "clip_norm": 0,
+        "weight_decay": 0,
+    }
+    tfpipe.train(tmp_path / "shards", tmp_path / "run", precision="float32", **recipe, **options)
+    found = keras.ops.convert_to_numpy(tfpipe.load_model(tmp_path / "run")({"x": np.eye(2)}))
+    if options["target"] == "marks":
+        found, expected = tf.sigmoid(found), frame.groupby("group")[["y", "z"]].mean()
+    else:
+        found, expected = (
+            tf.nn.softmax(found)[:, 1],
+            frame.groupby("group")[options["target"]].mean(),
+        )
+    np.testing.assert_allclose(found, expected, atol=0.02)
+
+
+def test_the_optimizer_equals_keras_adamw_on_one_replica():
+    rng = np.random.default_rng(0)
+    start = rng.normal(size=(3, 4)).astype("float32")
+    ours, theirs = keras.Variable(start), keras.Variable(start)
+    schedule = Schedule(peak_rate=0.1, warmup=0.4, updates=5)
+    optimizer = AdamW([ours], [], schedule, weight_decay=0.1, clip_norm=1, scales_loss=False)
+    reference = keras.optimizers.AdamW(weight_decay=0.1, global_clipnorm=1, epsilon=1e-8)
+    for rate, size in zip([0.05, 0.1, 0.075, 0.05, 0.025], [5, 0.1, 1, 0.01, 3], strict=True):
+        gradient = tf.constant(size * rng.normal(size=(3, 4)), tf.float32)
+        optimizer.apply([gradient])
+        reference.learning_rate = rate
+        reference.apply([gradient], [theirs])
+    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
+
+
+def test_an_overflow_skips_the_update_and_halves_the_loss_scale():
+    weight = keras.Variable(np.ones((1, 1), "float32"))
+    optimizer = AdamW(
+        [weight], [], Schedule(peak_rate=1, warmup=0, updates=9), 0.1, 1, scales_loss=True
+    )
+    assert optimizer.apply([tf.constant([[np.inf]])]) == 0
+    assert (weight.numpy(), optimizer.loss_scale.numpy()) == (1, 2**14)
+    optimizer.apply([tf.constant([[2.0**13]])])
+    assert weight.numpy() < 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "target": "lang",
+            "inputs": "text",
+            "precision": "bfloat16",
+            "batch_tokens": 256,
+            "epochs": 1,
+        },
+        {"target": "tags", "pooling": "mean", "label_smoothing": 0.02, "epochs": 6},
+        {"precision": "float16", "epochs": 5},
+    ],
+)
+def test_heads_and_precisions_train(train, options):
+    metrics = train(**options)
+    assert metrics["train"]["examples"] == 203 * options["epochs"]
+    if options.get("target") == "lang":  # Nothing in the text tells the language.
+        assert metrics["validation"]["mean_probability"]["en"] == pytest.approx(5 / 8, abs=0.1)
+    else:
+        assert metrics["validation"]["auc"] > 0.8
+
+
+def test_recomputing_changes_nothing_and_frozen_layers_stay(train, tmp_path, tiny_bert):
+    from safetensors.numpy import load_file
+
+    for name, recompute in (("plain", False), ("recomputed", True)):
+        train(name, steps=4, freeze_layers=1, gradient_checkpointing=recompute, eval_split="none")
+    np.testing.assert_allclose(
+        *(support.weights_of(tmp_path / n) for n in ("plain", "recomputed")), atol=1e-5
+    )
+    before, after = (
+        load_file(f"{folder}/model.safetensors") for folder in (tiny_bert, tmp_path / "plain/model")
+    )
+    for name in before:
+        assert (before[name] == after[name]).all() == (
+            "embeddings" in name or "layer.0" in name
+        ) or "key.bias" in name
+
+
+def test_the_best_epoch_is_kept_and_patience_ends_the_run(train, reviews, tmp_path):
+    metrics = train(target="lang", epochs=60, monitor="loss", patience=2, profile_steps="2,3")
+    losses = [epoch["loss"] for epoch in metrics["history"]]
+    assert len(losses) == np.argmin(losses) + 3 < 60
+    found = tfpipe.evaluate(tmp_path / "run", reviews / "shards", precision="float32")
+    assert found["loss"] == pytest.approx(min(losses))
+    assert any(tmp_path.glob("run/logs/plugins/profile/*/*"))
+
+
+def test_a_second_stage_starts_from_the_run_and_flags_override_the_config(
+    trained, reviews, tmp_path
+):
+    config = tmp_path / "config.yaml"
+    config.write_text(f"model: {trained}\ntarget: toxic\nepochs: 9\nlearning-rate: 1e-9\n")
+    metrics = tfpipe.train(reviews / "shards", tmp_path / "run", config=config, steps=1)
+    assert metrics["train"]["updates"] == 1
+    np.testing.assert_allclose(
+        support.weights_of(tmp_path / "run"), support.weights_of(trained), atol=1e-6
+    )
+    assert tfpipe.train(reviews / "shards", tmp_path / "run", config=config, steps=1) == metrics
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
+    frame = pd.DataFrame({"x": [[1.0], [np.inf]] * 9, "y": [0, 1] * 9})
+    support.convert(tmp_path, frame, {"x": {"kind": "array", "shape": [1]}, "y": "label"})
+    with pytest.raises(UserError, match="stopped being finite"):
+        tfpipe.train(tmp_path / "shards", tmp_path / "run", model="own_models:dense", target="y")
+    assert not (tmp_path / "run" / "metrics.json").exists()
+
+
+def test_a_run_cannot_run_code(tmp_path):
+    frame = pd.DataFrame({"x": [[1.0], [2.0]], "y": [0, 1]})
+    support.convert(tmp_path, frame, {"x": {"kind": "array", "shape": [1]}, "y": "label"})
+    tfpipe.train(
+        tmp_path / "shards", tmp_path / "run", model="own_models:with_code", target="y", steps=1
+    )
+    with pytest.raises(UserError, match="Cannot load the run's model"):
+        tfpipe.load_model(tmp_path / "run")
+
+
+def test_a_run_lives_on_a_tensorflow_file_system(reviews, tiny_bert, tmp_path):
+    run = f"ram://{tmp_path.name}/run"
+    metrics = tfpipe.train(
+        reviews / "shards", run, model=tiny_bert, target="toxic", steps=2, checkpoint_steps=1
+    )
+    assert tfpipe.evaluate(run, reviews / "shards") == metrics["validation"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "no/such/model"}, "Unknown model 'no/such/model'"),
+        ({"model": "sentence-transformers/all-MiniLM-L6-v2"}, "another vocabulary"),
+        ({"target": "toxi"}, "Did you mean 'toxic'"),
+        ({"epoch": 1}, "Did you mean 'epochs'"),
+        ({"epochs": 1, "steps": 1}, "not both"),
+        ({"strategy": "tpu"}, "no TPU chip"),
+        ({"eval_split": "test"}, "has no label 'toxic'"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(train, tmp_path, options, message):
+    with pytest.raises(UserError, match=message):
+        train(**options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_another_run_or_other_files_are_not_overwritten(train, trained, tmp_path):
+    before = support.contents(shutil.copytree(trained, tmp_path / "run"))
+    with pytest.raises(UserError, match="holds a run with `epochs` 4, not 5"):
+        train(epochs=5)
+    assert support.contents(tmp_path / "run") == before
+    with pytest.raises(UserError, match="holds other files"):
+        train("")
