@@ -21,7 +21,7 @@ def worker_number() -> int | None:
     return int(os.environ[_NUMBER]) if _NUMBER in os.environ else None
 
 
-def _free_addresses(count: int) -> list[str]:
+def free_addresses(count: int) -> list[str]:
     with ExitStack() as stack:
         servers = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
@@ -32,7 +32,7 @@ def _free_addresses(count: int) -> list[str]:
 def launch(arguments: list[str], count: int) -> int:
     """Runs `tfpipe ARGUMENTS` in each worker. The first failure is the result, and ends them all."""
     check_at_least(1, local_workers=count)
-    cluster = {"worker": _free_addresses(count)}
+    cluster = {"worker": free_addresses(count)}
     workers = []
     for number in range(count):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": number}})

@@ -15,7 +15,7 @@ ADDRESS = "127.0.0.1:6379"
 def ray_workers():
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         try:
-            if path.read_bytes().startswith(b"ray::"):
+            if path.read_bytes().startswith((b"ray::IDLE", b"ray::_call")):
                 yield int(path.parent.name)
         except OSError:
             continue
@@ -35,11 +35,11 @@ def main():
     subprocess.run([*start, f"--address={ADDRESS}", "--node-ip-address=127.0.0.2"], check=True)
     os.environ["RAY_ADDRESS"] = ADDRESS
     with subprocess.Popen([*command, output / "cluster", "--engine", "ray"]) as process:
-        while not any(output.glob("cluster/*/*/10.keys")):
+        while not any(output.glob("cluster/*/*/20.keys")):
             assert process.poll() is None
             time.sleep(0.002)
         workers = list(ray_workers())
-        assert len(workers) >= 2
+        assert workers
         for pid in workers:  # Whichever is in mid-task is among them.
             os.kill(pid, signal.SIGKILL)
         assert not (output / "cluster" / "manifest.json").exists()

@@ -96,7 +96,7 @@ def test_the_stock_operator_agrees_with_the_loader(tmp_path, capfd):
     source = tf.data.Dataset.from_tensor_slices((frame.index, frame.y))
     ids, classes = next(iter(tfpipe.rebalance(source, lambda _, y: y, [2, 1, 1]).batch(3000)))
     np.testing.assert_allclose(np.bincount(classes) / 3000, np.bincount(rows.y) / 1000, atol=0.03)
-    assert (frame.y[ids.numpy()] == classes).all()
+    assert frame.y[ids.numpy()].tolist() == classes.numpy().tolist()
     assert "rejected" not in capfd.readouterr().err
 
 

@@ -92,7 +92,7 @@ def test_folds_are_predicted_out_of_fold_and_averaged(reviews, tiny_bert, tmp_pa
     ]
     assert [(r["train"]["examples"] + r["validation"]["rows"]) for r in results] == [203, 203]
     columns = ["lang:en", "lang:it", "lang:tr"]
-    alone = [tfpipe.predict(run, shards, split="train", **EXACT)[columns].values for run in runs]
+    alone = [tfpipe.predict(run, shards, split="train", **EXACT)[columns].values.copy() for run in runs]
     averaged = tfpipe.predict(runs, reviews / "train.csv", **EXACT)
     assert list(averaged) == ["id", "lang", *columns]
     assert ("lang:" + averaged.lang == averaged[columns].idxmax(axis=1)).all()
@@ -164,5 +164,5 @@ def test_an_image_model_trains_predicts_and_exports(tmp_path):
     paths, pixels = zip(*sorted(pictures, key=lambda each: each[0]), strict=True)
     assert found.path.tolist() == [str(path.relative_to(tmp_path)) for path in paths]
     tfpipe.export(run, tmp_path / "served", format="saved-model")
-    served = tf.saved_model.load(tmp_path / "served").serve(np.stack(pixels))
-    np.testing.assert_allclose(served[:, 1], found.folder, atol=1e-4)
+    served = tf.saved_model.load(tmp_path / "served")
+    np.testing.assert_allclose(served.serve(np.stack(pixels))[:, 1], found.folder, atol=1e-4)

@@ -4,7 +4,9 @@ Usage: trace_tpu.py HOSTS OUTPUT (SHARDS MODEL TARGET)...  Prints what the graph
 """
 
 import contextlib
+import itertools
 import json
+import os
 import sys
 from types import SimpleNamespace
 
@@ -14,6 +16,7 @@ import tfpipe.trainer  # noqa: F401  Sets TensorFlow up before its import.
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
+from tfpipe import launcher
 from tfpipe.loader.batching import Shape
 from tfpipe.loader.selection import Selection
 from tfpipe.recipe import make_recipe
@@ -24,9 +27,27 @@ from tfpipe.trainer.inference import Predictor
 CORES = 8
 
 
+def start_hosts(count):
+    """Real TensorFlow servers on loopback. As on a pod, they run the input pipelines."""
+    cluster = tf.train.ClusterSpec({"worker": launcher.free_addresses(count)})
+    config = tf.compat.v1.ConfigProto(device_count={"CPU": CORES // count})
+    servers = [tf.distribute.Server(cluster, "worker", n, config=config) for n in range(count)]
+    tf.config.experimental_connect_to_cluster(cluster)
+    return servers
+
+
+class StandIn(str):
+    """A remote CPU that passes for a TPU core, since soft placement does not reach other hosts."""
+
+    def __contains__(self, part):
+        return part in self.replace("CPU", "TPU")
+
+
 def described_tpu(hosts):
     names = [
-        f"/job:localhost/replica:0/task:{host}/device:TPU:{core}"
+        f"/job:localhost/replica:0/task:0/device:TPU:{core}"
+        if hosts == 1
+        else StandIn(f"/job:worker/replica:0/task:{host}/device:CPU:{core}")
         for host in range(hosts)
         for core in range(CORES // hosts)
     ]
@@ -80,15 +101,21 @@ def summarize(function, arguments, registry):
 
 def replica_calls(feed):
     batches = feed.iterator(0)
+    # The stream really runs, and each core gets the shape that the plan foretold.
+    for shape in itertools.islice(feed.shapes(0), 4):
+        inputs = tf.nest.flatten(next(batches)["inputs"], expand_composites=True)
+        assert len(inputs) % CORES == 0
+        assert all(each.shape in [shape, (shape.rows, 224, 224, 3)] for each in inputs)
     return [(batches, Shape(rows // CORES, width)) for rows, width in feed.plan.shapes]
 
 
 def main():
     hosts, output, *jobs = sys.argv[1:]
     tf.config.set_soft_device_placement(True)
+    servers = start_hosts(int(hosts)) if hosts != "1" else []  # noqa: F841
     registry = tpu_kernels()
     hardware = Hardware("tpu", described_tpu(int(hosts)), "bfloat16")
-    report = {}
+    report, kept = {}, []
     for number, (shards, model, target) in enumerate(zip(*[iter(jobs)] * 3, strict=True)):
         options = {"model": model, "target": target, "buckets": 2, "accumulate": 1 + number % 2}
         if target == "tags":
@@ -101,8 +128,10 @@ def main():
         predictor = Predictor(loop.network, hardware, Selection.open(shards, "train"), inputs)
         for name, each in (("evaluation", loop.validate.predictor), ("prediction", predictor)):
             steps[name] = (each.step, replica_calls(each.feed)[:2])
+        kept.append(steps)
         report[model] = {name: summarize(*step, registry) for name, step in steps.items()}
-    print(json.dumps(report))
+    print(json.dumps(report), flush=True)
+    os._exit(0)  # TensorFlow 2.19 takes up to a minute to free each stand-in core's iterator.
 
 
 if __name__ == "__main__":

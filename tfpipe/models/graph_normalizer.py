@@ -6,15 +6,19 @@ tensorflow-text's own normalizer follows other Unicode tables and rules, and so 
 import functools
 import sys
 import unicodedata
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfpipe.tokenizer.words import PREPEND
+
 _CHARACTERS = [chr(code) for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
 _ABSENT = b"\xff"  # Not UTF-8, so no replacement.
 # SentencePiece's table replaces a whole grapheme if it is shorter than this and starts with a key.
 _SHORT_GRAPHEME_BYTES = 6
+_SKIN_TONES_AND_TAGS = {*range(0x1F3FB, 0x1F400), *range(0xE0020, 0xE0080)}
 
 
 def lookup_table(entries: dict, default: Any) -> tf.lookup.StaticHashTable:
@@ -50,11 +54,9 @@ class Normalizer(tf.Module):
                 if len(parts) > 1 and normalize(parts) != "".join(map(normalize, parts)):
                     changed[parts] = normalize(parts)
             self.graphemes = lookup_table({k: spaced(v) for k, v in changed.items()}, _ABSENT)
-            # "ª" is a key, so it swallows a mark that joins it; a control character joins nothing.
-            joins = [c for c in _CHARACTERS[:0xFFFF] if normalize(f"ª{c}") == "a" and normalize(c)]
-            alone = [c for c in changed if normalize(f"{c}\u0301") != changed[c] and len(c) == 1]
-            self.joins = tf.constant(_marks(joins))
-            self.stands_alone = tf.constant(_marks([c for c in alone if len(c.encode()) < 4]))
+            self.joins = tf.constant(_marks(lambda c: _joins(c, normalize)))
+            self.prepends = tf.constant(_marks({*map(chr, PREPEND)}.__contains__))
+            self.stands_alone = tf.constant(_marks(_is_control))
 
     def __call__(self, texts: tf.Tensor) -> tf.Tensor:
         codes = tf.strings.unicode_decode(texts, "UTF-8")
@@ -68,10 +70,10 @@ class Normalizer(tf.Module):
     def _replace_graphemes(self, codes: Any, characters: tf.Tensor, parts: tf.Tensor) -> tf.Tensor:
         assert self.graphemes is not None
         rows = codes.value_rowids()
-        continues = tf.gather(self.joins, codes.values) & (
-            rows == tf.pad(rows + 1, [[1, 0]])[:-1] - 1
-        )
-        continues &= ~tf.roll(tf.gather(self.stands_alone, codes.values), 1, 0)
+        is_control = tf.gather(self.stands_alone, codes.values)
+        continues = tf.gather(self.joins, codes.values) & ~tf.roll(is_control, 1, 0)
+        continues |= tf.roll(tf.gather(self.prepends, codes.values), 1, 0) & ~is_control
+        continues &= rows + 1 == tf.pad(rows + 1, [[1, 0]])[:-1]
         grapheme = tf.cumsum(tf.cast(~continues, tf.int64)) - 1
         graphemes = tf.strings.unsorted_segment_join(
             characters, grapheme, tf.reduce_sum(tf.cast(~continues, tf.int64))
@@ -85,7 +87,22 @@ class Normalizer(tf.Module):
         return tf.where(tf.gather(is_replaced, grapheme), whole, parts)
 
 
-def _marks(characters: list[str]) -> np.ndarray:
+def _joins(character: str, normalize: Callable[[str], str]) -> bool:
+    """Whether it continues the grapheme before it."""
+    if len(character.encode()) == 4:
+        return unicodedata.category(character)[0] == "M" or ord(character) in _SKIN_TONES_AND_TAGS
+    # "ª" is a key, so it swallows whatever joins it.
+    return normalize(f"ª{character}") == "a" and bool(normalize(character))
+
+
+def _is_control(character: str) -> bool:
+    """Nothing joins these."""
+    category = unicodedata.category(character)
+    is_exempt = character in "\u200c\u200d" or ord(character) in PREPEND or ord(character) > 0xFFFF
+    return category in ("Cc", "Zl", "Zp") or (category == "Cf" and not is_exempt)
+
+
+def _marks(test: Callable[[str], bool]) -> np.ndarray:
     marks = np.zeros(sys.maxunicode + 1, bool)
-    marks[list(map(ord, characters))] = True
+    marks[list(map(ord, filter(test, _CHARACTERS)))] = True
     return marks

@@ -169,7 +169,10 @@ class GraphTokenizer(tf.Module):
             values = tf.cast(tf.io.decode_raw(data.values, tf.uint8, fixed_length=1), tf.int32)
             return data.with_values(values[:, 0] + bundles.FIRST_BYTE_ID)
         # Special tokens that are typed in the text count as such, and are not normalized.
-        stretches = tensorflow_text.regex_split(texts, self._pattern, self._pattern)
+        # They are set off with a byte that UTF-8 never uses.
+        valid = tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8")
+        marked = tf.strings.regex_replace(valid, self._pattern, b"\xff\\0\xff")
+        stretches = tf.strings.split(marked, b"\xff")
         special = tf.cast(self._specials.lookup(stretches.values), tf.int32)
         spaced = self._normalize(tf.where(special < 0, stretches.values, ""))
         cut = tf.strings.split(spaced, " ")

@@ -1,6 +1,8 @@
 """Columns of text -> token ids with special tokens, cut to a length."""
 
 import functools
+import json
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,9 +28,29 @@ class Tokenized:
 
 
 def backend_of(bundle: Bundle) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer.from_buffer(bundle["tokenizer.json"])
+    content = bundle["tokenizer.json"]
+    if re.search(rb'"type":\s*"Unigram"', content):
+        return _unigram_backend(json.loads(content))
+    backend = tokenizers.Tokenizer.from_buffer(content)
     backend.no_padding()
     backend.no_truncation()
+    return backend
+
+
+def _unigram_backend(described: dict[str, Any]) -> tokenizers.Tokenizer:
+    """tokenizers' JSON parser is off in a score's last bit, which breaks some ties the other way."""
+    model, added = described["model"], described["added_tokens"]
+    hollow = {"model": model | {"vocab": [["", 0.0]], "unk_id": 0}, "added_tokens": []}
+    parts = tokenizers.Tokenizer.from_str(json.dumps(described | hollow))
+    vocabulary = list(map(tuple, model["vocab"]))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.Unigram(vocabulary, model["unk_id"], model.get("byte_fallback", False))
+    )
+    for part in ("normalizer", "pre_tokenizer", "decoder"):
+        setattr(backend, part, getattr(parts, part))
+    for token in added:
+        del token["id"]
+    backend.add_tokens([tokenizers.AddedToken(**token) for token in added])
     return backend
 
 

@@ -12,6 +12,8 @@ from tfpipe.loader.reading import plain
 from tfpipe.loader.stream import Host, Stream, with_static_shape
 from tfpipe.trainer.hardware import Hardware
 
+_STEPS_AHEAD = 4
+
 
 class Feed:
     def __init__(self, stream: Stream, hardware: Hardware, prepare: Callable[[dict], dict]) -> None:
@@ -26,7 +28,11 @@ class Feed:
 
         def make(context: tf.distribute.InputContext) -> tf.data.Dataset:
             batches = self._stream.batches(Host.of(context), None, start_step, pad=True)
-            return batches.map(plain(lambda batch: self._prepare(batch)))
+            options = tf.data.Options()
+            # TensorFlow 2.19 can wait a minute for the tuner's thread when an iterator is freed.
+            options.autotune.enabled = False
+            prepared = batches.map(plain(lambda batch: self._prepare(batch)))
+            return prepared.prefetch(_STEPS_AHEAD * Host.of(context).replicas).with_options(options)
 
         return iter(self._hardware.strategy.distribute_datasets_from_function(make))
 

@@ -62,9 +62,8 @@ class Unlabelled:
     def _spec(self, run: Run) -> Spec:
         source, inputs = self._source(run), list(run.inputs)
         strings = [each for each in run.spec.features.values() if isinstance(each, String)]
-        strings += [
-            String(name=n, columns=(n,)) for n in self._extras if n not in run.spec.features
-        ]
+        taken = {each.name for each in (*strings, *inputs)}
+        strings += [String(name=n, columns=(n,)) for n in self._extras if n not in taken]
         if source.folder:
             if len(inputs) != 1 or not isinstance(inputs[0], Picture):
                 raise UserError(
