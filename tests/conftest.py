@@ -2,8 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
-
 import support
+
 import tfpipe
 import tfpipe.trainer  # Imports TensorFlow as the command does.
 

@@ -103,7 +103,7 @@ def convert(folder, source, features, *, spec=None, **options):
 
 
 def stored_rows(shards, split="train"):
-    """Each row's values in source order, as TensorFlow's own reader and protobuf class give them."""
+    """Each row's values in source order, as TensorFlow's own reader gives them."""
     import tensorflow as tf
 
     rows = []

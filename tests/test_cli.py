@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 import pytest
+import support
 from PIL import Image
 
-import support
 from tfpipe import cli
 
 

@@ -30,7 +30,7 @@ def free_addresses(count: int) -> list[str]:
 
 
 def launch(arguments: list[str], count: int) -> int:
-    """Runs `tfpipe ARGUMENTS` in each worker. The first failure is the result, and ends them all."""
+    """Runs `tfpipe ARGUMENTS` in each worker. The first failure ends all, and is the result."""
     check_at_least(1, local_workers=count)
     cluster = {"worker": free_addresses(count)}
     workers = []

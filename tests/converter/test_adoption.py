@@ -2,9 +2,9 @@ import io
 
 import numpy as np
 import pytest
+import support
 import tensorflow as tf
 
-import support
 import tfpipe
 from tfpipe import UserError
 

@@ -12,9 +12,9 @@ import uuid
 import numpy as np
 import pandas as pd
 import pytest
+import support
 import yaml
 
-import support
 import tfpipe
 from tfpipe import UserError, storage
 from tfpipe.converter import conversion, workspace

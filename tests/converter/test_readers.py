@@ -10,8 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-
 import support
+
 from tfpipe import UserError
 from tfpipe.converter.readers import delimited
 from tfpipe.features.cells import MAX_CELL_BYTES

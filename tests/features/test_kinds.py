@@ -1,8 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-
 import support
+
 from tfpipe import UserError
 
 

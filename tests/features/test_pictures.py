@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pydicom
 import pytest
+import support
 import tensorflow as tf
 from PIL import Image, ImageOps
 from pydicom.pixels import apply_modality_lut, apply_windowing
 
-import support
 import tfpipe
 from tfpipe import UserError
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
+import support
 import tensorflow as tf
 
-import support
 import tfpipe
 from tfpipe import Balance, UserError
 from tfpipe.loader import balance as balancing

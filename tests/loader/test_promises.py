@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 import pytest
+import support
 import tensorflow as tf
 
-import support
 import tfpipe
 from tfpipe.loader import plan
 

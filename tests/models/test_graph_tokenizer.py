@@ -2,9 +2,9 @@ import functools
 
 import pyarrow as pa
 import pytest
+import support
 import tensorflow as tf
 
-import support
 from tfpipe import UserError
 from tfpipe.features.text import Text
 from tfpipe.tokenizer import bundle, encoder

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tfpipe.models import bert_family, kernels
-from tfpipe.models.network import Task, TextNetwork
+from tfpipe.models.network import Task, TextNetwork, TokenUsage
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -24,7 +24,9 @@ def test_pretrained_outputs_equal_pytorchs(name, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     batch = dict(tokenizer(TEXTS, TEXTS[::-1][:1] * 2, padding=True, return_tensors="np"))
     inputs = {key: tf.constant(ids, tf.int32) for key, ids in batch.items()}
-    network = TextNetwork(name, Task(("a", "b", "c"), False), np.unique(batch["input_ids"]))
+    network = TextNetwork(
+        name, Task(("a", "b", "c"), False), TokenUsage(np.unique(batch["input_ids"]), 40)
+    )
     network.save(str(tmp_path))
     # Only the new head comes from tfpipe; the encoder is read from the original by transformers.
     ours = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-
 import support
+
 from tfpipe.models import hub, vision
 
 torch = pytest.importorskip("torch")

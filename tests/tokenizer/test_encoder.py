@@ -3,9 +3,9 @@ import json
 
 import pyarrow as pa
 import pytest
+import support
 from transformers import AutoTokenizer, ByT5Tokenizer
 
-import support
 from tfpipe import UserError
 from tfpipe.tokenizer import bundle, encoder, words
 

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import support
 import tensorflow as tf
 from sklearn import metrics as reference
 
-import support
 import tfpipe
 from tfpipe import UserError, cli
 
@@ -92,7 +92,9 @@ def test_folds_are_predicted_out_of_fold_and_averaged(reviews, tiny_bert, tmp_pa
     ]
     assert [(r["train"]["examples"] + r["validation"]["rows"]) for r in results] == [203, 203]
     columns = ["lang:en", "lang:it", "lang:tr"]
-    alone = [tfpipe.predict(run, shards, split="train", **EXACT)[columns].values.copy() for run in runs]
+    alone = [
+        tfpipe.predict(run, shards, split="train", **EXACT)[columns].values.copy() for run in runs
+    ]
     averaged = tfpipe.predict(runs, reviews / "train.csv", **EXACT)
     assert list(averaged) == ["id", "lang", *columns]
     assert ("lang:" + averaged.lang == averaged[columns].idxmax(axis=1)).all()

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-
 import support
+
 import tfpipe
 from tfpipe.trainer import checkpoints, files
 

@@ -4,8 +4,8 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-
 import support
+
 from tfpipe import UserError, runtime
 from tfpipe.trainer import hardware
 

@@ -5,9 +5,9 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+import support
 import tensorflow as tf
 
-import support
 import tfpipe
 from tfpipe import UserError
 from tfpipe.trainer.optimizer import AdamW, Schedule

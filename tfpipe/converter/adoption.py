@@ -79,7 +79,9 @@ class _Seen:
             return
         self.kinds.add(values.type)
         self.lengths.update(np.unique(lengths[lengths > 0]).tolist())
-        self.filled_by_split[split] = self.filled_by_split.get(split, 0) + np.count_nonzero(lengths)
+        self.filled_by_split[split] = self.filled_by_split.get(split, 0) + int(
+            np.count_nonzero(lengths)
+        )
         if values.type == pa.int64():
             if len(self.integers) <= _MAX_INFERRED_CELLS:
                 self.integers.update(values.unique().to_pylist())

@@ -86,7 +86,8 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
         for each in inputs_of(sources, base)
         if each.file
     }
-    features, assets = {}, {}
+    features = {}
+    assets: dict[str, bytes] = {}
     for name, feature in spec.features.items():
         features[name], needed = feature.prepare(base)
         assets |= needed

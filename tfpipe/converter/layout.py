@@ -108,7 +108,7 @@ def lay_out(spec: Spec, work: str, chunks: list[Summary]) -> tuple[Spec, dict[st
                 raise UserError(f"Feature {name!r} has no value in any split. Check its column.")
     spec = replace(spec, features=features)
 
-    splits = {}
+    splits: dict[str, Rows] = {}
     for split, (rows, choices) in read.items():
         labels = {name: _labels(spec, name, choices[name], rows) for name in choices}
         splits |= _divide(spec, split, replace(rows, labels=labels))

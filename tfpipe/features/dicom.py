@@ -49,8 +49,8 @@ class Dicom(Picture):
             planes = self._planes(*_read_slice(content))
         if self.store == "resized":
             assert self.size is not None
-            size, method = self.size[::-1], PIL.Image.Resampling.BILINEAR
-            planes = np.stack([PIL.Image.fromarray(plane).resize(size, method) for plane in planes])
+            size, method = (self.size[1], self.size[0]), PIL.Image.Resampling.BILINEAR
+            planes = np.array([PIL.Image.fromarray(plane).resize(size, method) for plane in planes])
         output = io.BytesIO()
         PIL.Image.fromarray(np.concatenate(planes)).save(output, "PNG", compress_level=1)
         return Stored(output.getvalue())

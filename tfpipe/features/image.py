@@ -35,7 +35,7 @@ class Image(Picture):
                 # An eighth of the size still reads all of a JPEG's data, which is the check.
                 image.draft("L", (1, 1))
                 image.load()
-                orientation = image.getexif().get(_ORIENTATION_TAG)
+                orientation = image.getexif().get(_ORIENTATION_TAG, 1)
                 if image.format == "PNG":  # TensorFlow, unlike `load`, minds the checksums.
                     PIL.Image.open(io.BytesIO(content)).verify()
         except PIL.UnidentifiedImageError:

@@ -70,7 +70,7 @@ def rebalance(
 def _count(classes: tf.data.Dataset) -> np.ndarray:
     if classes.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise UserError("An endless dataset cannot be counted. Give `counts`, or do not repeat it.")
-    counts = np.zeros(0)
+    counts: np.ndarray = np.zeros(0)
     for batch in classes.batch(4096).as_numpy_iterator():
         if batch.min() < 0:
             raise UserError(f"Class numbers start at 0, but `key` gave {batch.min()}.")

@@ -54,7 +54,7 @@ class WordPiece(tf.Module):
 
 
 class Unigram(tf.Module):
-    """The best cut by Viterbi's method. In float64: SentencePiece's float32 breaks ties otherwise."""
+    """Viterbi's best cut, in float64: SentencePiece's float32 breaks ties differently."""
 
     def __init__(self, model: dict[str, Any], prefix: str) -> None:
         super().__init__()
@@ -126,7 +126,7 @@ class GraphTokenizer(tf.Module):
         self._template = facts["pair" if feature.is_pair else "single"]
         self._max_length, self._keep = feature.max_length or 0, feature.truncate
         self._pad_id = feature.pad_id
-        self._pieces = None
+        self._pieces: WordPiece | Unigram | None = None
         refusal = UserError(
             f"The tokenizer {feature.tokenizer!r} cannot be matched exactly inside a graph, so a "
             "SavedModel would give other predictions. Use --format keras or transformers."

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tfpipe.errors import UserError
 from tfpipe.models import bert_family, hub
-from tfpipe.models.encoder import TextClassifier
+from tfpipe.models.encoder import Architecture, TextClassifier
 
 KERAS_FILE = "model.keras"
 
@@ -23,6 +23,25 @@ _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mix
 class Task:
     classes: tuple[str, ...]
     is_multilabel: bool
+
+
+@dataclass(frozen=True)
+class TokenUsage:
+    ids: np.ndarray
+    longest: int
+
+    def check(self, architecture: Architecture) -> None:
+        """A TPU would not complain of a lookup past the end of a table."""
+        if self.ids.max() >= architecture.vocabulary_size:
+            raise UserError(
+                f"The shards hold token ids outside the model's {architecture.vocabulary_size:,}. "
+                "Convert them with this model's tokenizer."
+            )
+        if self.longest > (limit := architecture.longest_input):
+            raise UserError(
+                f"Rows have up to {self.longest} tokens, but the model takes {limit}. "
+                f"Set `max_length: {limit}` in the spec and convert again."
+            )
 
 
 def all_layers(model: keras.Layer) -> Iterator[keras.Layer]:
@@ -90,7 +109,7 @@ class TextNetwork(Network):
         self,
         source: str,
         task: Task,
-        used_ids: np.ndarray | None = None,
+        usage: TokenUsage | None = None,
         pooling: str | None = None,
         seed: int = 0,
     ) -> None:
@@ -113,14 +132,10 @@ class TextNetwork(Network):
 
         self._table = weights[bert_family.word_table_name(family)]
         self._kept = np.arange(len(self._table))
-        if used_ids is not None:
-            if used_ids.max(initial=0) >= len(self._table):
-                raise UserError(
-                    f"The shards hold token ids outside the model's {len(self._table):,}. "
-                    "Convert them with this model's tokenizer."
-                )
+        if usage:
+            usage.check(architecture)
             # Ids up to RoBERTa's padding keep their numbers, since positions depend on it.
-            self._kept = np.union1d(used_ids, range((architecture.position_pad_id or 0) + 1))
+            self._kept = np.union1d(usage.ids, range((architecture.position_pad_id or 0) + 1))
         weights[bert_family.word_table_name(family)] = self._table[self._kept]
         architecture = dataclasses.replace(architecture, vocabulary_size=len(self._kept))
         model = TextClassifier(dataclasses.asdict(architecture))

@@ -38,7 +38,7 @@ def backend_of(bundle: Bundle) -> tokenizers.Tokenizer:
 
 
 def _unigram_backend(described: dict[str, Any]) -> tokenizers.Tokenizer:
-    """tokenizers' JSON parser is off in a score's last bit, which breaks some ties the other way."""
+    """tokenizers' JSON parser is off in a score's last bit, which turns some ties round."""
     model, added = described["model"], described["added_tokens"]
     hollow = {"model": model | {"vocab": [["", 0.0]], "unk_id": 0}, "added_tokens": []}
     parts = tokenizers.Tokenizer.from_str(json.dumps(described | hollow))

@@ -17,7 +17,7 @@ from tfpipe.models.network import Network, Task, TextNetwork
 from tfpipe.recipe import Recipe
 from tfpipe.tokenizer import bundle
 from tfpipe.trainer import files
-from tfpipe.trainer.run import MODEL, Run, check_vocabulary, used_ids
+from tfpipe.trainer.run import MODEL, Run, check_vocabulary, token_usage
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 
@@ -45,7 +45,7 @@ def choose_inputs(recipe: Recipe, selection: Selection) -> tuple[str, list[Featu
 
     config = hub.read_json(hub.need_file(recipe.model, hub.CONFIG))
     is_text = config.get("model_type") in bert_family.FAMILIES
-    fitting = [
+    fitting: list[Feature] = [
         f for f in inputs or features.values() if isinstance(f, Sequence if is_text else Picture)
     ]
     if not is_text and not fitting:
@@ -67,6 +67,7 @@ def build_network(
     keras.utils.set_random_seed(recipe.seed)
     earlier = earlier_run(recipe)
     first: Any = inputs[0]
+    network: Network
     if kind == "text":
         network = _text_network(recipe, selection, first, task, earlier)
     elif recipe.pooling:
@@ -94,17 +95,13 @@ def build_network(
 def _text_network(
     recipe: Recipe, selection: Selection, feature: Sequence, task: Task, earlier: Run | None
 ) -> TextNetwork:
-    if isinstance(feature, Text) and not earlier and feature.tokenizer != recipe.model:
-        if any(hub.find_file(recipe.model, name) for name in _VOCABULARY_FILES):
-            vocabulary = bundle.facts_of(bundle.resolve(recipe.model))["vocabulary"]
-            check_vocabulary(selection, feature, vocabulary, recipe.model, recipe.model)
-    used = used_ids(selection, feature.name)
+    if (
+        isinstance(feature, Text)
+        and not earlier
+        and any(hub.find_file(recipe.model, name) for name in _VOCABULARY_FILES)
+    ):
+        vocabulary = bundle.facts_of(bundle.resolve(recipe.model))["vocabulary"]
+        check_vocabulary(selection, feature, vocabulary, recipe.model, recipe.model)
     with files.readable(earlier.path(MODEL) if earlier else recipe.model) as source:
-        network = TextNetwork(source, task, used, recipe.pooling, recipe.seed)
-    longest = max(split.lengths[-1] for split in selection.manifest.splits.values())
-    if longest > (limit := network.model.architecture.longest_input):
-        raise UserError(
-            f"Rows have up to {longest} tokens, but {recipe.model!r} takes {limit}. "
-            f"Set `max_length: {limit}` in the spec and convert again."
-        )
-    return network
+        usage = token_usage(selection, feature.name)
+        return TextNetwork(source, task, usage, recipe.pooling, recipe.seed)

@@ -78,7 +78,7 @@ class Predictor:
                 yield logits[is_real], {name: values[is_real] for name, values in kept.items()}
 
     def _shapes(self) -> Iterator[Shape | None]:
-        """Endless only where nothing runs ahead: counting the steps would cost a pass of planning."""
+        """Endless where nothing runs ahead, since counting the steps costs a pass of planning."""
         shapes = self.feed.shapes(0)
         if self._hardware.device == "CPU":
             return shapes

@@ -62,7 +62,7 @@ class AdamW:
         return [*moments, self._updates, self._applied, self.loss_scale]
 
     def apply(self, gradients: list[tf.Tensor]) -> tf.Tensor:
-        """In a replica. Returns 1 if the gradients were not finite and no smaller scale can help."""
+        """In a replica. Returns 1 if the gradients were not finite and no lower scale can help."""
         gradients = tf.distribute.get_replica_context().all_reduce("SUM", gradients)
         scale = tf.identity(self.loss_scale)
         norm = tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(gradient) for gradient in gradients])) / scale

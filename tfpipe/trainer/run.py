@@ -16,7 +16,7 @@ from tfpipe.features.text import Text
 from tfpipe.loader.reading import read_file
 from tfpipe.loader.selection import Selection
 from tfpipe.models import vision
-from tfpipe.models.network import Network, Task, TextNetwork, load_keras_file
+from tfpipe.models.network import Network, Task, TextNetwork, TokenUsage, load_keras_file
 from tfpipe.shards.manifest import read_versioned, used_ids_file
 from tfpipe.spec import Spec, parse_spec
 from tfpipe.tokenizer.bundle import FACTS
@@ -77,7 +77,8 @@ class Run:
             return None
         stored = read_versioned(read_file(path), path, "tfpipe-run", FORMAT_VERSION)
         try:
-            return cls(**stored | {"folder": folder, "spec": parse_spec(stored["spec"], path)})
+            stored["spec"] = parse_spec(stored["spec"], path)
+            return cls(folder=folder, **stored)
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged ({error!r}).") from None
 
@@ -96,8 +97,8 @@ class Run:
             self.check_inputs(selection)
         with files.readable(self.path(MODEL)) as folder:
             if self.model_kind == "text":
-                used = used_ids(selection, self.inputs[0].name) if selection else None
-                return TextNetwork(folder, self.task, used)
+                usage = token_usage(selection, self.inputs[0].name) if selection else None
+                return TextNetwork(folder, self.task, usage)
             if self.model_kind == "image":
                 require_extra("vision", "keras_hub")
                 return vision.ImageNetwork(load_keras_file(folder))
@@ -140,10 +141,14 @@ def check_vocabulary(
         )
 
 
-def used_ids(selection: Selection, feature: str) -> np.ndarray:
+def token_usage(selection: Selection, feature: str) -> TokenUsage:
+    """In all splits, since one network serves training and validation."""
     path = storage.join(selection.folder, used_ids_file(selection.manifest.spec, feature))
     used = np.flatnonzero(np.unpackbits(np.frombuffer(read_file(path), np.uint8)))
-    return np.union1d(used, [getattr(selection.manifest.spec.features[feature], "pad_id", 0)])
+    longest = max(split.lengths[-1] for split in selection.manifest.splits.values())
+    return TokenUsage(
+        np.union1d(used, [getattr(selection.manifest.spec.features[feature], "pad_id", 0)]), longest
+    )
 
 
 def load_model(run: storage.PathLike) -> keras.Model:

@@ -23,12 +23,12 @@ _SEEDS_PER_STEP = 64
 class Totals:
     """Over all replicas, since they were last taken."""
 
+    waited_seconds: float
     loss: float
     rows: float
     tokens: float
     slots: float
     bad_updates: float
-    waited_seconds: float
 
 
 def _local_variable(shape: Any) -> tf.Variable:
@@ -79,7 +79,7 @@ class Stepper:
         self._waits.append(self.step(batches, shape))
 
     def take_totals(self) -> Totals:
-        totals = Totals(*self._totals.numpy().tolist(), sum(map(float, self._waits)))
+        totals = Totals(sum(map(float, self._waits)), *self._totals.numpy().tolist())
         self._totals.assign(tf.zeros([5]))
         self._waits.clear()
         return totals

@@ -61,6 +61,8 @@ def train(
                     storage.join(paths[0], feature.stored_in), run.path(feature.stored_in)
                 )
         print(f"Training with the {hardware}.", file=sys.stderr)
+        if not loop.validate:
+            print("There is no split to validate on, so the last epoch is kept.", file=sys.stderr)
         print(reporting.describe_mix(loop.feed.plan.mix, run.spec), file=sys.stderr)
     progress = loop()
     results = _results(progress, hardware)
@@ -218,7 +220,8 @@ def _check_is_same(existing: Run, run: Run) -> None:
     for name, value in existing.config.items():
         if name not in MAY_CHANGE and run.config.get(name) != value:
             raise UserError(
-                f"{run.folder} holds a run with `{name}` {value!r}, not {run.config.get(name)!r}. {advice}"
+                f"{run.folder} holds a run with `{name}` {value!r}, "
+                f"not {run.config.get(name)!r}. {advice}"
             )
 
 

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Runs the tests, after installing what they need into .venv. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+[ -d .venv ] || python3 -m venv .venv
+.venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
+exec .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
