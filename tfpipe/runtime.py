@@ -52,7 +52,7 @@ def import_tensorflow(variables: dict[str, str]) -> None:
     """Imports it without its start-up messages. Variables that the user has set are kept."""
     if "tensorflow" in sys.modules:
         return
-    wants_logs = "TF_CPP_MIN_LOG_LEVEL" in os.environ
+    wants_logs = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") != "3"
     for name, value in {"TF_CPP_MIN_LOG_LEVEL": "3", **variables}.items():
         os.environ.setdefault(name, value)
     if wants_logs:

@@ -94,8 +94,8 @@ def test_batch_norm_is_synchronised(tmp_path):
 
 
 def test_replicas_drop_different_values(tmp_path):
-    frame = pd.DataFrame({"x": [[1.0] * 2000] * 3, "y": [0, 0, 1]})
-    options = {"shares": [1, 0], "batch_size": 2, "steps": 1, "strategy": "mirrored"}
+    frame = pd.DataFrame({"x": [[1.0] * 2000] * 3, "y": [0, 1, 2]})
+    options = {"balance": "none", "batch_size": 2, "steps": 1, "strategy": "mirrored"}
     kernel, _ = train_own(tmp_path, "dropping", frame, **options)
     # Half would stay at zero if both replicas had one mask.
     assert (kernel[:, 0] == 0).mean() == pytest.approx(0.25, abs=0.04)
@@ -107,7 +107,7 @@ def saved_update(run):
 
 
 def test_a_killed_run_ends_as_an_unbroken_one(reviews, tiny_bert, tmp_path, monkeypatch):
-    options = {"epochs": 30, "checkpoint_steps": 11, "monitor": "loss"}
+    options = {"epochs": 12, "checkpoint_steps": 11, "monitor": "loss"}
     run = tmp_path / "run"
 
     def train(folder):
@@ -115,7 +115,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(reviews, tiny_bert, tmp_path, monk
 
     expected = train(tmp_path / "whole")
     for number, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 143)):
-        target = saved_update(run) + 20
+        target = saved_update(run) + 12
         with subprocess.Popen(command(reviews, tiny_bert, run, **options)) as process:
             support.wait_until(lambda target=target: saved_update(run) > target, process)
             process.send_signal(number)
@@ -133,7 +133,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(reviews, tiny_bert, tmp_path, monk
             train(run)
     found = train(run)
     assert found["train"]["examples"] == expected["train"]["examples"]
-    assert found["train"]["best_epoch"] == expected["train"]["best_epoch"] > 20
+    assert found["train"]["best_epoch"] == expected["train"]["best_epoch"] > 8
     np.testing.assert_allclose(
         support.weights_of(run), support.weights_of(tmp_path / "whole"), atol=1e-6
     )

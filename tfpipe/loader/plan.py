@@ -15,7 +15,7 @@ from tfpipe.loader.drawing import Randomness
 from tfpipe.shards import lengths
 from tfpipe.shards.manifest import Split
 
-WINDOW_ROWS = 32_768
+WINDOW_ROWS = 65_536
 """Rows that are planned, and mixed, together."""
 
 Buckets = str | int | Sequence[int] | None

@@ -21,7 +21,7 @@ from tfpipe.loader.reading import plain
 from tfpipe.loader.selection import Selection
 from tfpipe.shards import index
 
-_READ_BYTES = 16 << 20
+_READ_BYTES = 24 << 20
 # Every read of a gzipped shard inflates it from its start, so a window should be one read.
 _GZIP_READ_BYTES = 128 << 20
 _EXAMPLES_DECODED_TOGETHER = 32
@@ -152,6 +152,11 @@ class Stream:
     outputs: dict[str, Feature]
     augmenter: Augmenter
 
+    @property
+    def _has_pictures(self) -> bool:
+        """Other batches decode faster than a thread can be handed one."""
+        return any(isinstance(feature, Picture) for feature in self.outputs.values())
+
     def batches(
         self, host: Host, epochs: int | None, start_step: int, pad: bool
     ) -> tf.data.Dataset:
@@ -164,15 +169,15 @@ class Stream:
             return self._reads(window, tf.where(window == first, skipped, 0), host, pad)
 
         @plain
-        def decode(*batch: tf.Tensor) -> dict[str, Any]:
-            return self._decode(*batch, parts=host.count * host.replicas if pad else None)
+        def decode(columns: tuple, size: tf.Tensor, width: tf.Tensor) -> dict[str, Any]:
+            return self._decode(columns, size, width, host.count * host.replicas if pad else None)
 
         dataset = (
             tf.data.Dataset.range(first, last)
             .flat_map(reads)
             .map(plain(lambda *read: self._read(*read)), num_parallel_calls=2)
             .unbatch()
-            .map(decode, num_parallel_calls=tf.data.AUTOTUNE)
+            .map(decode, num_parallel_calls=tf.data.AUTOTUNE if self._has_pictures else None)
         )
         if epochs is None:
             dataset = dataset.apply(
@@ -225,28 +230,38 @@ class Stream:
         most = self.plan.window_rows // (self.plan.shapes[-1].rows // parts) + parts
         return max(1, min(most, int(budget * split.rows / split.record_bytes / rows)))
 
-    def _read(self, entries: tf.Tensor, draws: tf.Tensor, real: tf.Tensor, *rest: Any) -> tuple:
+    def _read(self, entries: tf.Tensor, draws: tf.Tensor, real: tf.Tensor, *shapes: Any) -> tuple:
+        """Reads and parses a group of batches. Every result starts with `[batches, slots]`."""
         is_real = tf.sequence_mask(real, tf.shape(entries)[1])
-        records = tf.zeros_like(is_real, tf.string)
-        if self._fields():
+        grid = tf.shape(is_real, tf.int64)
+
+        def by_batch(values: Any) -> Any:
+            if isinstance(values, tf.RaggedTensor):
+                splits = tf.cast(tf.range(grid[0] + 1) * grid[1], values.row_splits.dtype)
+                return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+            return tf.reshape(values, grid)
+
+        parsed = {}
+        if fields := {key: how for f in self.outputs.values() for key, how in f.fields().items()}:
             paths, gzip = self.selection.shard_paths(), bool(self.selection.manifest.compression)
             found = reading.read_rows(paths, tf.boolean_mask(entries, is_real), gzip)
             records = tf.RaggedTensor.from_row_lengths(found, real, validate=False)
-            records = records.to_tensor("", shape=tf.shape(is_real, tf.int64))
+            records = tf.reshape(records.to_tensor("", shape=grid), [-1])
+            # Parsing a batch at a time would spend most of its time on starting threads.
+            parsed = {
+                key: by_batch(each) for key, each in tf.io.parse_example(records, fields).items()
+            }
         # A filler row is an empty record with row_id -1, and the cell before the first.
         row_ids = tf.where(is_real, reading.column(entries, "row_id"), -1)
         cells = tf.where(is_real, entries[..., index.COLUMNS.index("cell")] + 1, 0)
-        return records, row_ids, cells, draws, *rest
+        return (parsed, row_ids, cells, draws), *shapes
 
-    def _fields(self) -> dict[str, Any]:
-        return {key: how for each in self.outputs.values() for key, how in each.fields().items()}
-
-    def _decode(self, *batch: tf.Tensor, parts: int | None) -> dict[str, Any]:
+    def _decode(self, columns: tuple, size: tf.Tensor, width: tf.Tensor, parts: int | None) -> dict:
         """`parts` is the number of replicas, if batches are padded."""
-        *columns, size, width = batch
         rows = self.plan.batch_size // parts if parts and self.plan.batch_size else None
-        records, row_ids, cells, draws = (each if rows else each[:size] for each in columns)
-        parsed = tf.io.parse_example(records, self._fields()) if self._fields() else {}
+        if not rows:
+            columns = tf.nest.map_structure(lambda each: _first_rows(each, size), columns)
+        parsed, row_ids, cells, draws = columns
         for name, strata in self.selection.split.cell_strata.items():
             if name in self.outputs and name not in parsed:
                 parsed[name] = tf.gather([0, *strata], cells)
@@ -269,6 +284,13 @@ def with_static_shape(batch: Any, rows: int | None, width: int | None) -> Any:
     if "input_ids" in batch and all(each.shape.rank == 2 for each in tf.nest.flatten(batch)):
         return {name: tf.ensure_shape(ids, [rows, width]) for name, ids in batch.items()}
     return {key: with_static_shape(value, rows, width) for key, value in batch.items()}
+
+
+def _first_rows(values: Any, count: tf.Tensor) -> Any:
+    if not isinstance(values, tf.RaggedTensor):
+        return values[:count]
+    splits = values.row_splits[: count + 1]  # A tenth of the ops of `values[:count]`.
+    return tf.RaggedTensor.from_row_splits(values.values[: splits[-1]], splits, validate=False)
 
 
 def _trimmed(row: dict[str, Any]) -> dict[str, Any]:

@@ -49,7 +49,9 @@ class Hardware:
         if self.name != "multi-worker":
             return value
         local = len(self.strategy.extended.worker_devices)
-        shares = self.strategy.run(lambda: tf.constant(value / local, tf.float64))
+        shares = self.strategy.experimental_distribute_values_from_function(
+            lambda _: tf.constant(value / local, tf.float64)
+        )
         return float(self.strategy.reduce("SUM", shares, axis=None))
 
 

@@ -92,6 +92,7 @@ class Predictor:
             (batch,),
         )
         if self._hardware.name == "multi-worker":
-            return strategy.gather(outputs, axis=0)
+            # One at a time: gathered together, tensors must share a dtype.
+            return tf.nest.map_structure(lambda each: strategy.gather(each, axis=0), outputs)
         replicas = strategy.experimental_local_results(outputs)
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *replicas)
