@@ -40,7 +40,7 @@ def convert_with_litdata():
 
 
 def convert_with_pydicom():
-    """The usual loop: Hounsfield units, three windows, a PNG as fast as tfpipe's, a file each."""
+    """The usual loop: Hounsfield units, three windows, Pillow's fastest PNG, a file each."""
     import pydicom
 
     os.makedirs(output)

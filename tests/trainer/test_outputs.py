@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import keras
 import numpy as np
@@ -70,6 +71,13 @@ def test_evaluation_on_two_replicas_equals_scikit_learn(trained, reviews):
             metrics["confusion_matrix"]
             == reference.confusion_matrix(rows.toxic, rows.p > 0.5).tolist()
         )
+
+
+def test_a_damaged_shard_is_one_message(trained, reviews, tmp_path):
+    shard = next(shutil.copytree(reviews / "shards", tmp_path / "shards").glob("validation-*"))
+    shard.write_bytes(shard.read_bytes()[::-1])
+    with pytest.raises(UserError, match=f"^This file is damaged.*: {shard}$"):
+        tfpipe.evaluate(trained, shard.parent)
 
 
 def test_evaluation_matches_classes_by_name(trained, reviews, tiny_bert, tmp_path):

@@ -17,6 +17,12 @@ _NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "null", "none"]
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _DECIMAL_COMMA = r"^[+-]?\d*,\d+(e[+-]?\d+)?$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}[,.]\d{3}$"
+# Thousands marks that cannot be decimal marks: 1,250.25 and 1.250,25 and 1 250,25.
+_GROUPED_FRACTIONS = [
+    (r"^[+-]?\d{1,3}(,\d{3})+\.\d+$", ","),
+    (r"^[+-]?\d{1,3}(\.\d{3})+,\d+$", r"\."),
+    (r"^[+-]?\d{1,3}(\pZ\d{3})+([.,]\d+)?$", r"\pZ"),
+]
 _EXACT_IN_FLOAT = 2.0**53
 
 
@@ -126,6 +132,9 @@ class Column:
         text = pc.utf8_lower(self.words())
         for word, digit in (("true", "1"), ("false", "0")):
             text = pc.if_else(pc.equal(text, word), pa.scalar(digit, text.type), text)
+        for pattern, mark in _GROUPED_FRACTIONS:
+            if (grouped := flags(pc.match_substring_regex(text, pattern))).any():
+                text = pc.if_else(grouped, pc.replace_substring_regex(text, mark, ""), text)
         commas = flags(pc.match_substring_regex(text, _DECIMAL_COMMA))
         if commas.any():
             # 1,234 is a fraction only beside cells such as 0,5, and there 1.234 is in doubt.

@@ -1,6 +1,7 @@
 """What `label` and `multilabel` share: cells that name classes, however they are spelled."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Self
@@ -24,7 +25,11 @@ def canonical(value: str) -> str:
     if _DECIMAL.fullmatch(value) and not _THOUSANDS.fullmatch(value):
         whole, fraction = re.split("[.,]", value)
         return f"{whole}.{fraction}" if fraction.strip("0") else str(int(whole))
-    return {"true": "1", "false": "0"}.get(value.lower(), value)
+    return {"true": "1", "false": "0"}.get(value.lower(), unicodedata.normalize("NFC", value))
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +58,9 @@ class Categorical(Feature):
     def number_of(self, values: list[str]) -> list[int]:
         """Class numbers; -1 for a value that is no class."""
         exact = {canonical(name): number for number, name in enumerate(self.names)}
-        folded = Counter(key.casefold() for key in exact)
-        loose = {key.casefold(): n for key, n in exact.items() if folded[key.casefold()] == 1}
-        return [exact.get(key, loose.get(key.casefold(), -1)) for key in map(canonical, values)]
+        folded = Counter(_folded(key) for key in exact)
+        loose = {_folded(key): n for key, n in exact.items() if folded[_folded(key)] == 1}
+        return [exact.get(key, loose.get(_folded(key), -1)) for key in map(canonical, values)]
 
     def checked(self, column: Column) -> pa.DictionaryArray:
         """The column's cells, after rejecting those that are empty or name no class."""
@@ -90,10 +95,11 @@ class Categorical(Feature):
                     "`threshold: 0.5` to cut them into two classes, or list them in `classes`."
                 )
             return replace(self, classes=tuple(classes))
-        folded = Counter(key.casefold() for key in spellings)
-        if twins := [key for key in spellings if folded[key.casefold()] > 1]:
+        folded = Counter(_folded(key) for key in spellings)
+        if twins := [key for key in spellings if folded[_folded(key)] > 1]:
             raise UserError(
-                f"Feature {self.name!r} holds {listing(twins)}, which differ only in letter case. "
+                f"Feature {self.name!r} holds {listing(twins)}, which differ only in letter case or "
+                "width. "
                 "List `classes` in the spec: one spelling merges them, both keep them apart."
             )
         return replace(self, classes=tuple(sorted(spellings.values())))

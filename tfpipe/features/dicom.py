@@ -2,7 +2,9 @@
 
 import functools
 import io
+import struct
 import warnings
+import zlib
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,6 +12,8 @@ import numpy as np
 
 from tfpipe.errors import UserError, check_at_least
 from tfpipe.features.picture import Picture, Stored, Unusable, check_pixels
+
+_PNG_FILTER_UP = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +55,7 @@ class Dicom(Picture):
             assert self.size is not None
             size, method = (self.size[1], self.size[0]), PIL.Image.Resampling.BILINEAR
             planes = np.array([PIL.Image.fromarray(plane).resize(size, method) for plane in planes])
-        output = io.BytesIO()
-        PIL.Image.fromarray(np.concatenate(planes)).save(output, "PNG", compress_level=1)
-        return Stored(output.getvalue())
+        return Stored(_grey_png(np.concatenate(planes)))
 
     def _planes(self, dataset: Any, pixels: np.ndarray) -> np.ndarray:
         from pydicom.pixels import apply_modality_lut
@@ -70,6 +72,19 @@ class Dicom(Picture):
         stacked = tf.io.decode_png(content, channels=1)
         planes = tf.reshape(stacked, [self.channels, -1, tf.shape(stacked)[1]])
         return tf.transpose(planes, [1, 2, 0])
+
+
+def _grey_png(pixels: np.ndarray) -> bytes:
+    """Pillow tries five filters on every line, which takes most of a conversion. One is enough."""
+    lines = np.insert(np.diff(pixels, axis=0, prepend=np.uint8(0)), 0, _PNG_FILTER_UP, axis=1)
+    compressor = zlib.compressobj(1, strategy=zlib.Z_RLE)
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", *pixels.shape[::-1], 8, 0, 0, 0, 0),
+        b"IDAT" + compressor.compress(lines.tobytes()) + compressor.flush(),
+        b"IEND",
+    ]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
 def _windowed(units: np.ndarray, windows: tuple[Window, ...], inverted: bool) -> np.ndarray:

@@ -133,7 +133,9 @@ class Picture(Feature):
 
         rows = (batch.parsed[self.name], batch.parsed[self._orientation], batch.seeds)
         signature = tf.TensorSpec(self.shape, tf.uint8)
-        return {self.name: tf.map_fn(decode_one, rows, fn_output_signature=signature)}
+        # Batches run in parallel. Within one, few pictures are at full size at a time.
+        pictures = tf.map_fn(decode_one, rows, parallel_iterations=2, fn_output_signature=signature)
+        return {self.name: pictures}
 
     def fit(self, pixels: Any, seed: Any = None) -> Any:
         """Resizes and crops one picture: at a random place if there is a seed, else centred."""

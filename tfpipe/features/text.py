@@ -1,5 +1,6 @@
 """`text`: one column or a pair, tokenized when the shards are written."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -20,6 +21,11 @@ class Text(Sequence):
     truncate: Literal["head", "tail", "head_tail"] = "head"
     stored_in: str | None = None
     """Set by the converter: the folder, beside the shards, that holds the tokenizer's files."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.stored_in and not re.fullmatch(r"tokenizers/\w+", self.stored_in):
+            raise UserError("`stored_in` is set by the converter. Remove it.")
 
     @property
     def is_pair(self) -> bool:

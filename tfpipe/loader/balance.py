@@ -121,7 +121,7 @@ def _weights(spec: Spec, balance: Balance, strata: np.ndarray, counts: np.ndarra
         return (counts / counts.max()) ** (1 / (balance.temperature or math.inf))
     features: list[Any] = [spec.features[name] for name in balance.features]
     names = [stratum_names(feature) for feature in features]
-    if isinstance(balance.shares, Mapping):
+    if hasattr(balance.shares, "items"):  # A pandas Series too, whose order means nothing.
         given = {_stratum(key, features): share for key, share in balance.shares.items()}
     else:
         if len(balance.shares) != (needed := math.prod(map(len, names))):

@@ -1,11 +1,14 @@
 """Given where records lie, read them: in runs where they are close, by seeking where not."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import tensorflow as tf
 
 from tfpipe import storage
+from tfpipe.errors import UserError
 from tfpipe.shards import index
 
 F = TypeVar("F", bound=Callable)
@@ -18,11 +21,23 @@ _PIECE_RECORDS = 4096
 _RUN_BYTES = 8 << 20
 _MOST_PIECES = 1 << 20  # The most that `interleave` takes from one input in a row.
 _BUFFER_BYTES = 256 << 10
+_DAMAGE = "This file is damaged, cut short or missing (see `tfpipe verify`):"
 
 
 def plain(function: F) -> F:
     """Skips AutoGraph, whose source rewriting would double the wait for the first batch."""
     return tf.autograph.experimental.do_not_convert(function)
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
+    """Turns the error that a stream raises for a damaged file into a user's error."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if found := re.search(rf"{re.escape(_DAMAGE)}\] \[(.*)\]", error.message):
+            raise UserError(f"{_DAMAGE} {found[1]}") from None
+        raise
 
 
 def read_file(path: str) -> bytes:
@@ -111,8 +126,7 @@ def read_records(
     )
     whole = tf.reduce_sum(tf.cast(arrived == tf.range(tf.size(arrived, tf.int64)), tf.int64))
     culprit = tf.gather(names, file[tf.searchsorted(piece, whole[None])[0] :][:1])
-    message = "This file is damaged, cut short or missing (see `tfpipe verify`):"
-    check = tf.debugging.Assert(whole == tf.size(numbers, tf.int64), [message, culprit])
+    check = tf.debugging.Assert(whole == tf.size(numbers, tf.int64), [_DAMAGE, culprit])
     with tf.control_dependencies([check]):
         _, records = tf.raw_ops.RaggedTensorFromVariant(
             encoded_ragged=packed, input_ragged_rank=0, output_ragged_rank=1, Tvalues=tf.string

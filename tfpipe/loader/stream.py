@@ -152,11 +152,6 @@ class Stream:
     outputs: dict[str, Feature]
     augmenter: Augmenter
 
-    @property
-    def _has_pictures(self) -> bool:
-        """Other batches decode faster than a thread can be handed one."""
-        return any(isinstance(feature, Picture) for feature in self.outputs.values())
-
     def batches(
         self, host: Host, epochs: int | None, start_step: int, pad: bool
     ) -> tf.data.Dataset:
@@ -177,7 +172,7 @@ class Stream:
             .flat_map(reads)
             .map(plain(lambda *read: self._read(*read)), num_parallel_calls=2)
             .unbatch()
-            .map(decode, num_parallel_calls=tf.data.AUTOTUNE if self._has_pictures else None)
+            .map(decode, num_parallel_calls=tf.data.AUTOTUNE)
         )
         if epochs is None:
             dataset = dataset.apply(

@@ -10,6 +10,7 @@ from tfpipe.errors import UserError, check_choice, listing
 from tfpipe.features.classes import Categorical
 from tfpipe.features.label import Label
 from tfpipe.features.multilabel import Multilabel
+from tfpipe.loader.reading import reporting_damage
 from tfpipe.loader.selection import Selection
 from tfpipe.models.network import Network
 from tfpipe.trainer import hardware as hardwares
@@ -19,6 +20,7 @@ from tfpipe.trainer.inference import Predictor
 from tfpipe.trainer.run import Run
 
 
+@reporting_damage()
 def evaluate(
     run: storage.PathLike,
     shards: storage.PathLike,

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import keras
 import tensorflow as tf
 
 from tfpipe import runtime, storage
@@ -59,6 +60,8 @@ def choose(strategy: str, precision: str, paths: list[str]) -> Hardware:
     """`paths` are those that every host must reach."""
     check_choice("strategy", strategy, typing.get_args(Strategy))
     check_choice("precision", precision, typing.get_args(Precision))
+    if keras.backend.backend() != "tensorflow":
+        raise UserError("tfpipe runs Keras on TensorFlow. Set KERAS_BACKEND=tensorflow.")
     name = _detect() if strategy == "auto" else strategy
     if name == "tpu":
         _check_tpu(precision, paths)

@@ -16,6 +16,7 @@ import pandas as pd
 
 from tfpipe import ragged, storage
 from tfpipe.errors import UserError, check_choice
+from tfpipe.loader.reading import reporting_damage
 from tfpipe.loader.selection import Selection
 from tfpipe.loader.stream import load
 from tfpipe.trainer import hardware as hardwares
@@ -34,6 +35,7 @@ _STRINGS_PER_BATCH = 4096
 _FORMULA = re.compile(r"^(?=\s*(=|[+\-@](?![\w.-]*$)))")
 
 
+@reporting_damage()
 def predict(runs: Runs, data: Any, output: storage.PathLike | None = None, **options: Any) -> Any:
     """A DataFrame with a row for each row of `data`, also written to `output` if given.
 
@@ -46,6 +48,7 @@ def predict(runs: Runs, data: Any, output: storage.PathLike | None = None, **opt
         return pd.concat(table.blocks(), ignore_index=True)
 
 
+@reporting_damage()
 def predict_to_file(runs: Runs, data: Any, output: storage.PathLike, **options: Any) -> int:
     """As `predict`, without holding the result in memory. Returns the number of rows."""
     with _predicting(runs, data, output, **options) as table:

@@ -13,6 +13,7 @@ from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
 from tfpipe.loader.balance import Balance, make_mix
 from tfpipe.loader.drawing import Randomness
+from tfpipe.loader.reading import reporting_damage
 from tfpipe.loader.selection import Selection
 from tfpipe.loader.stream import Stream, open_stream
 from tfpipe.recipe import MAY_CHANGE, Recipe, is_none, make_recipe
@@ -33,6 +34,7 @@ _EPOCHS, _PICTURE_EPOCHS = 3, 6
 _ROWS_PER_REPLICA, _FEWEST_ROWS = 16, 32
 
 
+@reporting_damage()
 def train(
     shards: storage.PathLike,
     output: storage.PathLike,

@@ -34,11 +34,11 @@ class Block:
 
 
 def fold_name(name: str) -> str:
-    return name.strip().casefold()
+    return "_".join(name.casefold().replace("-", " ").split())
 
 
 def find_columns(wanted: Collection[str], available: Sequence[str]) -> dict[str, int]:
-    """Each wanted column's position: by its exact name, else ignoring case and outer spaces."""
+    """Each wanted column's position: by its exact name, else as `Comment Text` is `comment_text`."""
     found = {}
     for name in wanted:
         matches = [n for n, each in enumerate(available) if each == name] or [

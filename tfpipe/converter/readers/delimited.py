@@ -36,15 +36,20 @@ class _Header:
     delimiter: str
     size: int
     """Bytes before the first row."""
+    is_spaced: bool
+    """Whether a space follows each delimiter, as in a file that was typed."""
 
 
 class _Quoting:
     """Arrow's parser accepts any quoting, so one stray quote would merge rows unnoticed."""
 
-    def __init__(self, delimiter: str) -> None:
-        edge = re.escape(delimiter) + r"\r\n"
-        quoted = rf'(?<![^{edge}])"[^"]*+(?:""[^"]*+)*+"'
-        cells = rf'(?:[^"\r\n]++|{quoted}(?=[{edge}])|(?<=[^{edge}])")*+'
+    def __init__(self, delimiter: str, is_spaced: bool = False) -> None:
+        mark = re.escape(delimiter)
+        edge = mark + r"\r\n"
+        cell_start = rf"(?:(?<![^{edge}])|(?<={mark} ))" if is_spaced else rf"(?<![^{edge}])"
+        quoted = rf'{cell_start}"[^"]*+(?:""[^"]*+)*+"'
+        cells = rf'(?:[^"\r\n]++|{quoted}(?=[{edge}])|(?!{cell_start})")*+'
+        self.spaces = re.compile(rf"({quoted})|({mark}) ".encode())
         self.rows = re.compile(rf"(?:{cells}[\r\n])*+".encode())
         self.broken = re.compile(rf"{cells}{quoted}[^{edge}]".encode())
         self.open = re.compile(rf'{cells}"'.encode())
@@ -64,9 +69,10 @@ def read(path: str, source: Source, wanted: Collection[str], delimiter: str) -> 
             quoted = header.delimiter != "\t" or _is_quoted_tsv(body, len(start) < BLOCK_BYTES - 3)
         lines = start.count(b"\n", 0, header.size)
         rows = 0
-        for text in _whole_rows(
-            body, stream, _Quoting(header.delimiter) if quoted else None, lines
-        ):
+        quoting = _Quoting(header.delimiter, header.is_spaced)
+        for text in _whole_rows(body, stream, quoting if quoted else None, lines):
+            if header.is_spaced and quoted:
+                text = quoting.spaces.sub(rb"\1\2", text)
             block, count = _parse(text, header, positions, quoted, rows)
             rows += count
             yield block
@@ -106,7 +112,10 @@ def _find_header(
             "line 1 is not UTF-8 text. Save the file as UTF-8, or give the source its `encoding` "
             "(utf-16 for a spreadsheet's 'Unicode text')."
         )
-    return _Header(names, delimiter if len(names) > 1 else _NO_DELIMITER, size)
+    if len(names) == 1:
+        return _Header(names, _NO_DELIMITER, size, False)
+    is_spaced = size > 0 and lines[-number].count(f"{delimiter} ".encode()) == len(names) - 1
+    return _Header(names, delimiter, size, is_spaced)
 
 
 def _is_quoted_tsv(body: bytes, is_all: bool) -> bool:

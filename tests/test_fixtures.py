@@ -1,0 +1,25 @@
+"""Shards and runs that released versions wrote. Never write these folders again; add new ones."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import support
+import tfpipe
+
+
+@pytest.mark.parametrize(
+    "folder", sorted(support.ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name
+)
+def test_a_released_format_opens_whole(folder):
+    source = pd.read_csv(folder / "source.csv", dtype={"id": str})
+    assert tfpipe.verify(folder / "shards") == []
+    rows = support.loaded_rows(folder / "shards", features=["id", "text", "toxic"])
+    assert [(row["id"].decode(), row["toxic"]) for row in rows] == list(
+        zip(source.id, source.toxic, strict=True)
+    )
+    balanced = next(iter(tfpipe.load(folder / "shards", batch_size=40, balance="toxic")))
+    assert balanced["toxic"].numpy().sum() == 20
+    for data in (folder / "shards", folder / "source.csv"):
+        found = tfpipe.predict(folder / "run", data, precision="float32")
+        np.testing.assert_allclose(found.toxic, source.predicted, atol=1e-5)
