@@ -9,22 +9,22 @@ import datasets
 import numpy as np
 import pandas as pd
 import transformers
-from sklearn.metrics import average_precision_score, roc_auc_score
+from sklearn.metrics import roc_auc_score
 
 
 class Scoring(transformers.TrainerCallback):
-    """Validates at each epoch's end, and keeps that time out of the training time."""
+    """Validates at the end, and keeps that time out of the training time."""
 
     def __init__(self, validation):
-        self.validation, self.history, self.seconds = validation, [], 0.0
+        self.validation, self.scores, self.seconds = validation, {}, 0.0
 
     def on_epoch_begin(self, *_, **__):
         self.started = time.perf_counter()
 
     def on_epoch_end(self, args, state, control, **_):
         self.seconds += time.perf_counter() - self.started
-        if self.validation and (self.every_epoch or state.global_step == state.max_steps):
-            self.history.append({"seconds": self.seconds, **self.score()})
+        if self.validation and state.global_step == state.max_steps:
+            self.scores = self.score()
 
     def score(self):
         started = time.perf_counter()
@@ -34,7 +34,6 @@ class Scoring(transformers.TrainerCallback):
         return {
             "predict_rows_per_second": rate,
             "auc": roc_auc_score(result.label_ids, margins),
-            "average_precision": average_precision_score(result.label_ids, margins),
         }
 
 
@@ -44,9 +43,9 @@ def main():
         parser.add_argument(name)
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--fixed-padding", action="store_true")
-    parser.add_argument("--every-epoch", action="store_true")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--steps", type=int, default=-1, help="time only this many, unscored")
+    parser.add_argument("--predict-only", action="store_true")
     parser.add_argument("--max-length", type=int, default=256)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--seed", type=int, default=0)
@@ -92,13 +91,13 @@ def main():
         )
         # Its sampler would group the sorted validation rows again, less well.
         trainer._get_eval_sampler = lambda _: None
-        scoring.trainer, scoring.every_epoch = trainer, args.every_epoch
+        scoring.trainer = trainer
+        if args.predict_only:
+            print(json.dumps(scoring.score()))
+            return
         trainer.train()
     rows = args.steps * 32 if args.steps > 0 else args.epochs * len(train)
-    last = scoring.history[-1] if scoring.history else {}
-    print(
-        json.dumps({**last, "rows_per_second": rows / scoring.seconds, "history": scoring.history})
-    )
+    print(json.dumps({**scoring.scores, "rows_per_second": rows / scoring.seconds}))
 
 
 if __name__ == "__main__":

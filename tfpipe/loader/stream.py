@@ -24,6 +24,7 @@ from tfpipe.shards import index
 _READ_BYTES = 24 << 20
 # Every read of a gzipped shard inflates it from its start, so a window should be one read.
 _GZIP_READ_BYTES = 128 << 20
+_FIRST_READ_BATCHES = 8
 _EXAMPLES_DECODED_TOGETHER = 32
 
 
@@ -161,7 +162,14 @@ class Stream:
 
         @plain
         def reads(window: tf.Tensor) -> tf.data.Dataset:
-            return self._reads(window, tf.where(window == first, skipped, 0), host, pad)
+            """In groups whose records fit in memory together."""
+            is_first = tf.cast(window == first, tf.int64)
+            batches = self._host_batches(window, is_first * skipped, host, pad)
+            size = self._batches_per_read(host.count * host.replicas)
+            # The very first group is small, so that the first batch need not wait for a window.
+            head = min(size, _FIRST_READ_BATCHES) * (not self.selection.manifest.compression)
+            rest = batches.skip(is_first * head).batch(size)
+            return batches.take(is_first * head).batch(size).concatenate(rest)
 
         @plain
         def decode(columns: tuple, size: tf.Tensor, width: tf.Tensor) -> dict[str, Any]:
@@ -200,8 +208,8 @@ class Stream:
         batches = self.batches(host, epochs, epoch * self.plan.steps_per_epoch + step, pad=False)
         return batches.unbatch().skip(start).map(plain(lambda row: _trimmed(row)))
 
-    def _reads(self, window: tf.Tensor, skipped: tf.Tensor, host: Host, pad: bool) -> Any:
-        """The host's batches of a window, in groups whose records fit in memory together."""
+    def _host_batches(self, window: tf.Tensor, skipped: tf.Tensor, host: Host, pad: bool) -> Any:
+        """The index entries of the host's batches in a window."""
         entries, draws, buckets, rows = self.plan.window(window)
         starts = tf.cumsum(rows, exclusive=True)[skipped:, None]
         shapes = tf.gather(tf.constant(self.plan.shapes, tf.int64), buckets[skipped:])
@@ -216,7 +224,7 @@ class Stream:
         picks = tf.where(slots < real[:, None], firsts[:, None] + slots, 0)
         sizes = shapes[:, 0] // parts if pad else real
         table = (tf.gather(entries, picks), tf.gather(draws, picks), real, sizes, shapes[:, 1])
-        return tf.data.Dataset.from_tensor_slices(table).batch(self._batches_per_read(parts))
+        return tf.data.Dataset.from_tensor_slices(table)
 
     def _batches_per_read(self, parts: int) -> int:
         split = self.selection.split
