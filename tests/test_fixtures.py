@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-
 import support
+
 import tfpipe
 
 
