@@ -8,7 +8,7 @@ import importlib
 
 import harness
 
-SUITES = ("converter", "loader", "trainer", "pictures", "features")
+SUITES = ("converter", "loader", "trainer", "pictures")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -28,18 +28,18 @@ def run():
     shard(text_spec(TRAIN, MINILM, validation=VALIDATION))
     ours = train(WORK / "shards", f"--model={MINILM}", "--epochs=2", *UNBALANCED)
     rate = ours["train"]["rows_per_second"]
+    own = timed(__file__, WORK / "run", WORK / "shards").result
     # The peer gets tfpipe's precision; emulated bfloat16 would only slow it.
     precision = ["--bf16"] * ("bfloat16" in ours["train"]["hardware"])
     tuned = peer("train_text", MINILM, TRAIN, VALIDATION, *precision).result
     fixed = peer(
         "train_text", MINILM, TRAIN, VALIDATION, "--fixed-padding", "--steps=5", *precision
     ).result
-    own, predicted = predictions(precision)
     heading(ours["train"]["hardware"], "tfpipe", "Trainer", "ratio")
     for name, mine, theirs, target in [
         ("training rows/s, group_by_length", rate, tuned["rows_per_second"], 2),
         ("training rows/s, padded to 256", rate, fixed["rows_per_second"], 6),
-        ("prediction rows/s", own["rows_per_second"], predicted, 1.5),
+        ("prediction rows/s", own["rows_per_second"], tuned["predict_rows_per_second"], 1.5),
     ]:
         row(name, mine, theirs, against(mine / theirs, target))
     row("validation AUC, last epoch", ours["history"][-1]["auc"], tuned["auc"], "")
@@ -59,18 +59,6 @@ def run():
         "rows_per_second"
     ]
     row("training rows/s, multilingual model, 16 steps", ours, theirs, ours / theirs)
-
-
-def predictions(precision):
-    """These are short, so each side gets the best of three turns."""
-    ours, theirs = [], []
-    for _ in range(3):
-        ours.append(timed(__file__, WORK / "run", WORK / "shards").result)
-        theirs.append(
-            peer("train_text", MINILM, TRAIN, VALIDATION, "--predict-only", *precision).result
-        )
-    best = {key: max(each[key] for each in ours) for key in ours[0]}
-    return best, max(each["predict_rows_per_second"] for each in theirs)
 
 
 def measure_prediction(run, shards):
@@ -93,11 +81,11 @@ def measure_prediction(run, shards):
     )
     result = {"rows_per_second": rows / (time.perf_counter() - started), "peak": 0}
 
-    square = tf.cast(tf.random.normal([2400, 2400]), devices.precision)
+    square = tf.cast(tf.random.normal([2048, 2048]), devices.precision)
     for _ in range(10):
         started = time.perf_counter()
         tf.matmul(square, square).numpy()
-        result["peak"] = max(result["peak"], 2 * 2400**3 / (time.perf_counter() - started))
+        result["peak"] = max(result["peak"], 2 * 2048**3 / (time.perf_counter() - started))
     # The dense layers' work on real tokens, forward and backward; the last block does only QKV.
     a, split = network.model.architecture, Selection.open(shards, "train").split
     weights = (a.depth - 1) * (4 * a.width + 2 * a.inner_width) * a.width + 3 * a.width**2

@@ -45,7 +45,6 @@ def main():
     parser.add_argument("--fixed-padding", action="store_true")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--steps", type=int, default=-1, help="time only this many, unscored")
-    parser.add_argument("--predict-only", action="store_true")
     parser.add_argument("--max-length", type=int, default=256)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--seed", type=int, default=0)
@@ -92,9 +91,6 @@ def main():
         # Its sampler would group the sorted validation rows again, less well.
         trainer._get_eval_sampler = lambda _: None
         scoring.trainer = trainer
-        if args.predict_only:
-            print(json.dumps(scoring.score()))
-            return
         trainer.train()
     rows = args.steps * 32 if args.steps > 0 else args.epochs * len(train)
     print(json.dumps({**scoring.scores, "rows_per_second": rows / scoring.seconds}))

@@ -98,8 +98,8 @@ class Categorical(Feature):
         folded = Counter(_folded(key) for key in spellings)
         if twins := [key for key in spellings if folded[_folded(key)] > 1]:
             raise UserError(
-                f"Feature {self.name!r} holds {listing(twins)}, which differ only in letter case or "
-                "width. "
+                f"Feature {self.name!r} holds {listing(twins)}, which differ "
+                "only in letter case or width. "
                 "List `classes` in the spec: one spelling merges them, both keep them apart."
             )
         return replace(self, classes=tuple(sorted(spellings.values())))

@@ -38,7 +38,7 @@ def fold_name(name: str) -> str:
 
 
 def find_columns(wanted: Collection[str], available: Sequence[str]) -> dict[str, int]:
-    """Each wanted column's position: by its exact name, else as `Comment Text` is `comment_text`."""
+    """Each wanted column's position: by exact name, else as `Comment Text` is `comment_text`."""
     found = {}
     for name in wanted:
         matches = [n for n, each in enumerate(available) if each == name] or [
