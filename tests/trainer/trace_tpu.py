@@ -90,6 +90,8 @@ def summarize(function, arguments, registry):
         "dynamic": [
             t.name
             for op in replicated
+            # Its outputs are lists of axes, which XLA works out from static shapes when compiling.
+            if op.type != "BroadcastGradientArgs"
             for t in op.outputs
             if t.dtype != tf.resource and not t.shape.is_fully_defined()
         ],
