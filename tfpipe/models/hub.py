@@ -28,6 +28,14 @@ def find_file(model: str, name: str) -> str | None:
         ) from None
 
 
+def has_any(model: str, names: tuple[str, ...]) -> bool:
+    """Cached files first, since asking about a file that does not exist needs the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = () if os.path.isdir(model) else (try_to_load_from_cache(model, n) for n in names)
+    return any(isinstance(path, str) for path in cached) or any(find_file(model, n) for n in names)
+
+
 def need_file(model: str, name: str) -> str:
     if path := find_file(model, name):
         return path

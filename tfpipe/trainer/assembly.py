@@ -95,11 +95,7 @@ def build_network(
 def _text_network(
     recipe: Recipe, selection: Selection, feature: Sequence, task: Task, earlier: Run | None
 ) -> TextNetwork:
-    if (
-        isinstance(feature, Text)
-        and not earlier
-        and any(hub.find_file(recipe.model, name) for name in _VOCABULARY_FILES)
-    ):
+    if isinstance(feature, Text) and not earlier and hub.has_any(recipe.model, _VOCABULARY_FILES):
         vocabulary = bundle.facts_of(bundle.resolve(recipe.model))["vocabulary"]
         check_vocabulary(selection, feature, vocabulary, recipe.model, recipe.model)
     with files.readable(earlier.path(MODEL) if earlier else recipe.model) as source:
