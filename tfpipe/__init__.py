@@ -19,7 +19,7 @@ _HOMES = {
     "evaluate": "tfpipe.trainer.evaluation",
     "export": "tfpipe.trainer.exporting",
     "inspect": "tfpipe.inspection.report",
-    "load": "tfpipe.loader.stream",
+    "load": "tfpipe.loader.loading",
     "load_model": "tfpipe.trainer.run",
     "predict": "tfpipe.trainer.prediction",
     "rebalance": "tfpipe.loader.operators",

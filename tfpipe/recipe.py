@@ -15,6 +15,11 @@ Monitor = Literal["auc", "average_precision", "macro_f1", "accuracy", "loss"]
 MAY_CHANGE = ("strategy", "checkpoint_minutes", "checkpoint_steps", "profile_steps")
 # Giving one as a flag cancels the config file's other.
 _RIVALS = (("epochs", "steps"), ("batch_size", "batch_tokens"), ("shares", "temperature"))
+_AT_LEAST = {
+    1: "epochs steps batch_size batch_tokens buckets accumulate max_repeats eval_steps patience",
+    0: "weight_decay clip_norm freeze_layers checkpoint_minutes checkpoint_steps seed",
+    1e-12: "learning_rate",
+}
 
 
 def _option(default: Any, meaning: str) -> Any:
@@ -64,6 +69,7 @@ class Recipe:
     gradient_checkpointing: bool = _option(False, "recompute each text layer, to save memory")
 
     monitor: Monitor | None = _option(None, "picks the best epoch (default: auc, else macro_f1)")
+    eval_steps: int | None = _option(None, "also validate every this many updates")
     patience: int | None = _option(None, "stop after this many epochs without a better one")
     seed: int = _option(0, "of the data order, new weights and dropout")
     strategy: Strategy = _option("auto", "where to run")
@@ -76,11 +82,8 @@ class Recipe:
         for first, second in _RIVALS:
             if getattr(self, first) and getattr(self, second):
                 raise UserError(f"give `{first}` or `{second}`, not both.")
-        counts = "epochs steps batch_size batch_tokens buckets accumulate max_repeats patience"
-        amounts = "weight_decay clip_norm freeze_layers checkpoint_minutes checkpoint_steps seed"
-        check_at_least(1, **{name: getattr(self, name) for name in counts.split()})
-        check_at_least(0, **{name: getattr(self, name) for name in amounts.split()})
-        check_at_least(1e-12, learning_rate=self.learning_rate)
+        for minimum, names in _AT_LEAST.items():
+            check_at_least(minimum, **{name: getattr(self, name) for name in names.split()})
         for name in ("warmup", "label_smoothing", "dropout"):
             if not 0 <= (getattr(self, name) or 0) < 1:
                 raise UserError(

@@ -17,7 +17,7 @@ import yaml
 
 import tfpipe
 from tfpipe import UserError, storage
-from tfpipe.converter import conversion, workspace
+from tfpipe.converter import building, workspace
 
 FEATURES = {"id": "string", "text": support.CHARACTERS, "toxic": "label"}
 
@@ -142,7 +142,7 @@ def test_a_full_disk_at_any_write_leaves_a_whole_dataset_and_resumes(tmp_path, m
     support.convert(tmp_path / "old", old, FEATURES)
     support.convert(tmp_path / "new", new, FEATURES, shard_size=2000)
     versions = [support.contents(tmp_path / name / "shards") for name in ("old", "new")]
-    encode, encoded, budget = conversion.encode_chunk, [], [0]
+    encode, encoded, budget = building.encode_chunk, [], [0]
 
     def failing(action):
         def act(*arguments):
@@ -155,7 +155,7 @@ def test_a_full_disk_at_any_write_leaves_a_whole_dataset_and_resumes(tmp_path, m
 
     for name in ("create", "move", "remove"):
         monkeypatch.setattr(storage, name, failing(getattr(storage, name)))
-    monkeypatch.setattr(conversion, "encode_chunk", lambda *a: encoded.append(r := encode(*a)) or r)
+    monkeypatch.setattr(building, "encode_chunk", lambda *a: encoded.append(r := encode(*a)) or r)
     for allowed in range(1000):
         folder = shutil.copytree(tmp_path / "old", tmp_path / f"try-{allowed}")
         budget[0], encoded[:] = allowed, []

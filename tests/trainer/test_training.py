@@ -9,7 +9,7 @@ import support
 import tensorflow as tf
 
 import tfpipe
-from tfpipe import UserError
+from tfpipe import UserError, locking
 from tfpipe.trainer.optimizer import AdamW, Schedule
 
 
@@ -216,6 +216,7 @@ def test_a_run_lives_on_a_tensorflow_file_system(reviews, tiny_bert, tmp_path):
         ({"epoch": 1}, "Did you mean 'epochs'"),
         ({"epochs": 1, "steps": 1}, "not both"),
         ({"strategy": "tpu"}, "no TPU chip"),
+        ({"train_split": "validation", "fold": 0}, "Leave `fold` out"),
         ({"eval_split": "test"}, "has no label 'toxic'"),
     ],
 )
@@ -232,3 +233,24 @@ def test_another_run_or_other_files_are_not_overwritten(train, trained, tmp_path
     assert support.contents(tmp_path / "run") == before
     with pytest.raises(UserError, match="holds other files"):
         train("")
+
+
+def test_a_second_training_into_one_folder_is_turned_away(train, tmp_path):
+    with (
+        locking.exclusive(str(tmp_path / "run"), "training"),
+        pytest.raises(UserError, match="Another training is writing"),
+    ):
+        train()
+    assert not support.contents(tmp_path / "run")
+
+
+def test_no_stage_validates_on_rows_that_it_has_learnt(train, tmp_path):
+    assert train("second", train_split="validation", steps=1)["validation"] is None
+    with pytest.raises(UserError, match="has trained on the split 'validation'"):
+        train(model=tmp_path / "second")
+
+    history = train("fold", fold=0, steps=5, eval_steps=3)["history"]
+    assert [(each["epoch"], each["update"]) for each in history] == [(1, 3), (1, 4), (2, 5)]
+    with pytest.raises(UserError, match="has trained on fold 1"):
+        train(model=tmp_path / "fold", fold=1)
+    assert train(model=tmp_path / "fold", fold=0, steps=1)["validation"]["rows"] in (101, 102)

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 from tfpipe import options, ragged, storage
 from tfpipe.converter import workspace
-from tfpipe.converter.conversion import Settings, convert
+from tfpipe.converter.building import Settings
+from tfpipe.converter.conversion import convert
 from tfpipe.converter.readers import tfrecord
 from tfpipe.converter.sources import inputs_of
 from tfpipe.errors import UserError

@@ -4,24 +4,16 @@ A conversion works below `.tfpipe-work/FINGERPRINT/`, builds the whole dataset i
 and only then swaps it in. Every step of the swap can be repeated, so a rerun finishes it.
 """
 
-import os
-import posixpath
-import threading
-import time
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tfpipe import storage
+from tfpipe import locking, storage
 from tfpipe.errors import UserError, listing
 from tfpipe.shards.manifest import MANIFEST, Manifest
 
 WORK = ".tfpipe-work"
 FINGERPRINT = ".tfpipe-fingerprint"
-
-_LOCK = ".tfpipe-lock"
-_LEASE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -106,54 +98,7 @@ def _check_is_ours(folder: str) -> None:
 @contextmanager
 def claim(folder: str) -> Iterator[None]:
     _check_is_ours(folder)
-    with _lease(folder) if storage.is_remote(folder) else _lock(folder):
+    with locking.exclusive(folder, "conversion"):
         if space := _unfinished_swap(folder):
             space.swap()
         yield
-
-
-def _busy(folder: str, advice: str = "") -> UserError:
-    return UserError(f"Another conversion is writing to {folder}. Wait for it to end{advice}.")
-
-
-@contextmanager
-def _lock(folder: str) -> Iterator[None]:
-    import filelock
-
-    os.makedirs(folder, exist_ok=True)
-    lock = filelock.FileLock(posixpath.join(folder, _LOCK), timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise _busy(folder) from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
-def _lease(folder: str) -> Iterator[None]:
-    """Object stores have no locks. Each writer signs in, then leaves if it sees another."""
-    name = f"{_LOCK}-{uuid.uuid4().hex}"
-    path, released = storage.join(folder, name), threading.Event()
-
-    def renew() -> None:
-        while not released.wait(_LEASE_SECONDS / 4):
-            with suppress(OSError):
-                storage.write(path, str(time.time()).encode())
-
-    storage.write(path, str(time.time()).encode())
-    renewer = threading.Thread(target=renew, daemon=True)
-    renewer.start()
-    try:
-        for other in storage.entries(folder).keys() - {name}:
-            if other.startswith(f"{_LOCK}-") and not storage.is_partial(other):
-                if time.time() - float(storage.read(storage.join(folder, other))) < _LEASE_SECONDS:
-                    raise _busy(folder, f", or {_LEASE_SECONDS} seconds if it was killed")
-                storage.remove(storage.join(folder, other))
-        yield
-    finally:
-        released.set()
-        renewer.join()
-        storage.remove(path)

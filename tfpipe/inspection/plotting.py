@@ -51,7 +51,7 @@ def draw(folder: str, manifest: Manifest, report: dict[str, Any]) -> bytes:
 
 def _draw_samples(band: Any, folder: str, split: str, manifest: Manifest, feature: str) -> None:
     """Through the loader, so that they are what a model would see."""
-    from tfpipe.loader.stream import load
+    from tfpipe.loader.loading import load
 
     present: list[Any] = [manifest.spec.features[n] for n in manifest.splits[split].features]
     labels = [each for each in present if each.kind == "label"][:1]

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tfpipe import storage
 from tfpipe.errors import UserError, check_choice
 from tfpipe.features.base import Feature
+from tfpipe.loader.balance import Balance, Mix, make_mix
 from tfpipe.loader.reading import read_file
 from tfpipe.shards import index
 from tfpipe.shards.manifest import File, Manifest, Split
@@ -51,6 +52,9 @@ class Selection:
     @property
     def rows(self) -> int:
         return int(np.array(self.split.cell_counts)[self.cells].sum())
+
+    def mix(self, balance: Balance | None = None) -> Mix:
+        return make_mix(self.manifest.spec, self.split, self.cells, balance)
 
     def index_path(self, by_cell: bool) -> str:
         return storage.join(self.folder, index.file_name(self.name, by_cell))

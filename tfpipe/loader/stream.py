@@ -1,4 +1,4 @@
-"""`tfpipe.load`: plan a window, read this host's part of it, decode a batch at a time."""
+"""Plan a window, read this host's part of it, decode a batch at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,15 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpipe import storage
-from tfpipe.errors import UserError, check_at_least
+from tfpipe.errors import UserError
 from tfpipe.features.base import Decoding, Feature
 from tfpipe.features.picture import Picture
 from tfpipe.features.tokens import Sequence as TokenSequence
 from tfpipe.loader import plan as planning
 from tfpipe.loader import reading
 from tfpipe.loader.augmenting import Augment, Augmenter, make_augmenter
-from tfpipe.loader.balance import Balance, make_mix
+from tfpipe.loader.balance import Mix
 from tfpipe.loader.drawing import Randomness
 from tfpipe.loader.plan import Buckets, Plan
 from tfpipe.loader.reading import plain
@@ -25,7 +24,7 @@ _READ_BYTES = 24 << 20
 # Every read of a gzipped shard inflates it from its start, so a window should be one read.
 _GZIP_READ_BYTES = 128 << 20
 _FIRST_READ_BATCHES = 8
-_EXAMPLES_DECODED_TOGETHER = 32
+EXAMPLES_DECODED_TOGETHER = 32
 
 
 @dataclass(frozen=True)
@@ -46,77 +45,11 @@ class Host:
         return cls(context.input_pipeline_id, count, context.num_replicas_in_sync // count)
 
 
-def load(
-    shards: storage.PathLike,
-    split: str = "train",
-    *,
-    batch_size: int | None = None,
-    batch_tokens: int | None = None,
-    balance: str | Sequence[str] | Balance | None = None,
-    buckets: Buckets = "auto",
-    shuffle: bool = True,
-    seed: int = 0,
-    epochs: int | None = 1,
-    start_step: int = 0,
-    features: str | Sequence[str] | None = None,
-    supervised: tuple[str | Sequence[str], str] | None = None,
-    fold: int | None = None,
-    augment: Augment = None,
-    input_context: tf.distribute.InputContext | None = None,
-    host_index: int = 0,
-    host_count: int = 1,
-    pad_batches: bool = True,
-) -> tf.data.Dataset:
-    """A stream of batches that depends only on the shards, these options and the seed.
-
-    docs/loader.md describes each argument.
-    """
-    check_at_least(1, batch_size=batch_size, batch_tokens=batch_tokens)
-    check_at_least(0, epochs=epochs, start_step=start_step)
-    if batch_size and batch_tokens:
-        raise UserError("Give `batch_size` or `batch_tokens`, not both.")
-    if input_context and (host_index, host_count) != (0, 1):
-        raise UserError("Give `input_context`, or `host_index` and `host_count`, not both.")
-    host = Host.of(input_context) if input_context else Host(host_index, host_count)
-    is_batched = bool(batch_size or batch_tokens)
-    if not is_batched:
-        host = Host(host.index, host.count)
-        batch_size, buckets = _EXAMPLES_DECODED_TOGETHER * host.count, None
-    if supervised:
-        inputs, target = supervised
-        features = [*([inputs] if isinstance(inputs, str) else inputs), target]
-
-    stream = open_stream(
-        Selection.open(shards, split, fold),
-        features=features,
-        balance=balance if isinstance(balance, Balance | None) else Balance(balance),
-        buckets=buckets,
-        batch_size=batch_size,
-        batch_tokens=batch_tokens,
-        replicas=host.count * host.replicas,
-        randomness=Randomness(seed, shuffle),
-        augment=augment,
-    )
-    if is_batched:
-        dataset = stream.batches(host, epochs, start_step, pad_batches)
-    else:
-        dataset = stream.examples(host, epochs, start_step)
-    if not supervised:
-        return dataset
-
-    @plain
-    def as_triple(batch: dict[str, Any]) -> tuple:
-        given = batch[inputs] if isinstance(inputs, str) else {name: batch[name] for name in inputs}
-        return given, batch[target], batch["sample_weight"]
-
-    return dataset.map(as_triple)
-
-
 def open_stream(
     selection: Selection,
     *,
     features: str | Sequence[str] | None,
-    balance: Balance | None = None,
+    mix: Mix,
     buckets: Buckets,
     batch_size: int | None,
     batch_tokens: int | None = None,
@@ -137,8 +70,8 @@ def open_stream(
     if selection.manifest.compression:
         window_rows = min(window_rows, 1 + _GZIP_READ_BYTES * split.rows // split.record_bytes)
     plan = Plan(
-        index_path=selection.index_path(by_cell=balance is not None),
-        mix=make_mix(selection.manifest.spec, split, selection.cells, balance),
+        index_path=selection.index_path(by_cell=bool(mix.features)),
+        mix=mix,
         shapes=planning.choose_shapes(split, buckets, batch_size, batch_tokens, replicas),
         randomness=randomness,
         most_window_rows=window_rows,
@@ -200,11 +133,11 @@ class Stream:
         assert self.plan.steps_per_epoch
         full, rest = divmod(self.plan.mix.rows, self.plan.batch_size)
         rest = rest * (host.index + 1) // host.count - rest * host.index // host.count
-        per_epoch = full * _EXAMPLES_DECODED_TOGETHER + rest
+        per_epoch = full * EXAMPLES_DECODED_TOGETHER + rest
         if not per_epoch:
             return self.examples(Host(), 0, 0)
         epoch, start = divmod(start, per_epoch)
-        step, start = divmod(start, _EXAMPLES_DECODED_TOGETHER)
+        step, start = divmod(start, EXAMPLES_DECODED_TOGETHER)
         batches = self.batches(host, epochs, epoch * self.plan.steps_per_epoch + step, pad=False)
         return batches.unbatch().skip(start).map(plain(lambda row: _trimmed(row)))
 

@@ -51,9 +51,8 @@ class Packed(Padded):
         self._slot = (row * heads + head) * self.width + column
         self._vector = self._token[:, None, :] * heads + head[:, None]
         self._qkv_slot = self._slot[:, None, :] + part[:, None] * tf.size(self._vector)
-        self._qkv_vector = (self._token[:, None, :] * 3 + part[:, None, None, None]) * heads + head[
-            :, None
-        ]
+        token_part = self._token[:, None, :] * 3 + part[:, None, None, None]
+        self._qkv_vector = token_part * heads + head[:, None]
         # One past the end is a vector of zeros.
         self._vector = tf.where(kept[:, None, :], self._vector, tf.size(self._slot))
 

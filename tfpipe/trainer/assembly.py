@@ -10,8 +10,8 @@ from tfpipe.features.classes import Categorical
 from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
 from tfpipe.features.tokens import Sequence
+from tfpipe.loader.loading import load
 from tfpipe.loader.selection import Selection
-from tfpipe.loader.stream import load
 from tfpipe.models import bert_family, custom, hub, vision
 from tfpipe.models.network import Network, Task, TextNetwork
 from tfpipe.recipe import Recipe

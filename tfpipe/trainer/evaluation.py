@@ -13,6 +13,7 @@ from tfpipe.features.multilabel import Multilabel
 from tfpipe.loader.reading import reporting_damage
 from tfpipe.loader.selection import Selection
 from tfpipe.models.network import Network
+from tfpipe.recipe import is_none
 from tfpipe.trainer import hardware as hardwares
 from tfpipe.trainer import metrics
 from tfpipe.trainer.hardware import Hardware
@@ -37,7 +38,8 @@ def evaluate(
     hardware = hardwares.choose(strategy, precision, [storage.absolute(shards)])
     opened = Run.open(run)
     fold = opened.config["fold"] if split is None else None
-    split = split or opened.config["eval_split"].replace("none", "validation")
+    validated_on = opened.config["eval_split"]
+    split = split or ("validation" if is_none(validated_on) else validated_on)
     selection = Selection.open(shards, split, fold)
     network = load_network(opened, selection, hardware)
     validator = Validator(opened, network, hardware, selection, [by] if isinstance(by, str) else by)

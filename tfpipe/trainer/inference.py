@@ -43,6 +43,7 @@ class Predictor:
         stream = open_stream(
             selection,
             features=[*inputs, *labels],
+            mix=selection.mix(),
             buckets="auto" if hardware.compiles else _UNCOMPILED_BUCKETS,
             batch_size=None if has_tokens else rows * hardware.replicas,
             batch_tokens=tokens * hardware.replicas if has_tokens else None,

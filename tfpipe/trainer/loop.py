@@ -53,6 +53,10 @@ def epoch_ends(feed: Feed, recipe: Recipe) -> list[int]:
     return [*itertools.takewhile(lambda end: end < last, ends), last]
 
 
+def _is_multiple(updates: int, every: int | None) -> bool:
+    return bool(every and updates % every == 0)
+
+
 @contextmanager
 def _noting_sigterm() -> Iterator[threading.Event]:
     asked = threading.Event()
@@ -81,10 +85,8 @@ class Loop:
     def __call__(self) -> Progress:
         saved = checkpoints.restore(self.run.path("checkpoints"), self.stepper.state)
         self._progress = progress = Progress(**saved or {})
-        if (
-            abs(self.hardware.total(progress.batches) - self.hardware.total(1) * progress.batches)
-            > 0.5
-        ):
+        mean_batches = self.hardware.total(progress.batches) / self.hardware.total(1)
+        if abs(mean_batches - progress.batches) > 1e-3:
             raise UserError(
                 f"The workers see different checkpoints. All must share {self.run.folder}."
             )
@@ -104,6 +106,7 @@ class Loop:
     def _train(self) -> None:
         progress, recipe = self._progress, self.recipe
         self._clock = self._checkpointed = time.perf_counter()
+        self._is_profiling = False
         batches, shapes = self.feed.iterator(progress.batches), self.feed.shapes(progress.batches)
         epoch = None
         while progress.batches < self.ends[-1] and not self._is_out_of_patience():
@@ -125,19 +128,19 @@ class Loop:
         return bisect.bisect_right(self.ends, self._progress.batches)
 
     def _after_update(self, ends_epoch: bool) -> None:
-        updates, every = self._progress.updates, self.recipe.checkpoint_steps
-        is_due = bool(every and updates % every == 0)
+        updates, recipe = self._progress.updates, self.recipe
+        is_due = _is_multiple(updates, recipe.checkpoint_steps)
+        validates = ends_epoch or _is_multiple(updates, recipe.eval_steps)
+        syncs = _is_multiple(updates, _SYNC_EVERY[self.hardware.device])
         # Several workers may act on a signal only at the updates where they all meet.
         is_signalled = self._sigterm.is_set() and self.hardware.name != "multi-worker"
-        if not (
-            ends_epoch or is_due or is_signalled or updates % _SYNC_EVERY[self.hardware.device] == 0
-        ):
+        if not (is_due or validates or syncs or is_signalled):
             return
         self._log_totals()
-        if ends_epoch and self.validate:
-            self._note_validation(self.validate())
+        if validates and self.validate:
+            self._note_validation(self.validate(), ends_epoch)
         must_stop = self.hardware.total(self._sigterm.is_set()) > 0
-        is_late = time.perf_counter() - self._checkpointed > 60 * self.recipe.checkpoint_minutes
+        is_late = time.perf_counter() - self._checkpointed > 60 * recipe.checkpoint_minutes
         if self.hardware.is_chief and (is_due or is_late or must_stop):
             folder, name = self.run.path("checkpoints"), f"update-{updates}"
             checkpoints.save(folder, self.stepper.state, name, asdict(self._progress))
@@ -175,14 +178,15 @@ class Loop:
         }
         self._reporter.log("train", progress.updates, values)
 
-    def _note_validation(self, result: dict[str, Any]) -> None:
+    def _note_validation(self, result: dict[str, Any], ends_epoch: bool) -> None:
         progress, scalars = self._progress, scalars_of(result["validation"])
-        epoch = self._epoch()
+        epoch = self._epoch() + (not ends_epoch)
         progress.history.append(
             {"epoch": epoch, "update": progress.updates, "seconds": progress.seconds, **scalars}
         )
         self._reporter.log("validation", progress.updates, scalars)
-        self._reporter.say(f"Epoch {epoch}: {one_line(result['validation'])}")
+        place = f"Epoch {epoch}" + ("" if ends_epoch else f", update {progress.updates:,}")
+        self._reporter.say(f"{place}: {one_line(result['validation'])}")
         if progress.best is None or self._merit(result) > self._merit(progress.best):
             progress.best = result | {"epoch": epoch}
             self._save_model()
@@ -190,9 +194,8 @@ class Loop:
     def _merit(self, result: dict[str, Any]) -> tuple[float, float]:
         """The loss breaks ties, and stands in for a metric that the rows cannot define."""
         metrics = result["validation"]
-        return (metrics[self.recipe.monitor] or 0) * (self.recipe.monitor != "loss"), -metrics[
-            "loss"
-        ]
+        score = 0 if self.recipe.monitor == "loss" else metrics[self.recipe.monitor] or 0
+        return score, -metrics["loss"]
 
     def _is_out_of_patience(self) -> bool:
         best, patience = self._progress.best, self.recipe.patience
@@ -202,8 +205,6 @@ class Loop:
         if self.hardware.is_chief:
             with files.writable(self.run.path(MODEL)) as folder:
                 self.network.save(folder)
-
-    _is_profiling = False
 
     def _profile(self, is_over: bool = False) -> None:
         first, last = self.recipe.profile_steps or (0, -1)

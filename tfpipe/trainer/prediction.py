@@ -4,35 +4,28 @@ Rows are predicted in whatever order is fastest, and put back in order in files 
 """
 
 import os
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tfpipe import ragged, storage
+from tfpipe import storage
 from tfpipe.errors import UserError, check_choice
 from tfpipe.loader.reading import reporting_damage
 from tfpipe.loader.selection import Selection
-from tfpipe.loader.stream import load
 from tfpipe.trainer import hardware as hardwares
 from tfpipe.trainer import metrics
 from tfpipe.trainer.evaluation import load_network
 from tfpipe.trainer.hardware import Hardware
 from tfpipe.trainer.inference import Predictor
 from tfpipe.trainer.run import Run
+from tfpipe.trainer.table import Strings, Table, score_columns
 from tfpipe.trainer.unlabelled import Unlabelled
 
 Runs = storage.PathLike | Sequence[storage.PathLike]
-
-_CELLS_PER_BLOCK = 1 << 18
-_STRINGS_PER_BATCH = 4096
-# What a spreadsheet would run. A sign before a plain word or number, as in the id -7fa3, is not.
-_FORMULA = re.compile(r"^(?=\s*(=|[+\-@](?![\w.-]*$)))")
 
 
 @reporting_damage()
@@ -56,75 +49,6 @@ def predict_to_file(runs: Runs, data: Any, output: storage.PathLike, **options: 
         return len(table.scores)
 
 
-class _Strings:
-    """A string feature's values, on disk and looked up by row."""
-
-    def __init__(self, selection: Selection, name: str, path: str) -> None:
-        self._extents = np.memmap(
-            f"{path}.extents", np.int64, "w+", shape=(selection.split.rows, 2)
-        )
-        batches = load(
-            selection.folder,
-            selection.name,
-            batch_size=_STRINGS_PER_BATCH,
-            features=name,
-            shuffle=False,
-            pad_batches=False,
-        )
-        with open(path, "wb") as file:
-            for batch in batches.as_numpy_iterator():
-                sizes = np.fromiter(map(len, batch[name]), np.int64)
-                starts = file.tell() + ragged.offsets_of(sizes)[:-1]
-                self._extents[batch["row_id"]] = np.stack([starts, sizes], axis=1)
-                file.write(b"".join(batch[name]))
-            file.write(b"\0")  # An empty file cannot be mapped.
-        self._data = memoryview(np.memmap(path, np.uint8, "r"))  # type: ignore[arg-type]
-
-    def __getitem__(self, rows: slice) -> list[str]:
-        return [
-            str(self._data[start : start + size], "utf-8", "backslashreplace")
-            for start, size in self._extents[rows].tolist()
-        ]
-
-
-@dataclass(frozen=True)
-class _Table:
-    run: Run
-    scores: np.ndarray
-    strings: dict[str, _Strings]
-    columns: list[str]
-    is_chief: bool
-
-    def blocks(self) -> Iterator[pd.DataFrame]:
-        step = 1 + _CELLS_PER_BLOCK // (self.scores.shape[1] + len(self.strings))
-        for start in range(0, len(self.scores), step):
-            rows = slice(start, start + step)
-            cells = {name: values[rows] for name, values in self.strings.items()}
-            cells |= _score_columns(self.run, np.array(self.scores[rows]))
-            yield pd.DataFrame({name: cells[name] for name in self.columns})
-
-    def write(self, path: str) -> None:
-        if not self.is_chief:
-            return
-        with storage.create(path) as file:
-            for number, block in enumerate(self.blocks()):
-                for name in block.select_dtypes(exclude="number"):
-                    block[name] = [_FORMULA.sub("'", cell) for cell in block[name]]
-                header = number == 0 and [_FORMULA.sub("'", name) for name in block]
-                # With "\n" alone as the line end, a cell's lone "\r" would go unquoted.
-                file.write(block.to_csv(index=False, header=header, lineterminator="\r\n").encode())
-
-
-def _score_columns(run: Run, scores: np.ndarray) -> dict[str, Any]:
-    name, task = run.target.name, run.task
-    if len(task.classes) == 2 and not task.is_multilabel:
-        return {name: scores[:, 1]}
-    columns = {f"{name}:{label}": scores[:, n] for n, label in enumerate(task.classes)}
-    if task.is_multilabel:
-        return columns
-    return {name: np.array(task.classes)[scores.argmax(axis=1)], **columns}
-
-
 @contextmanager
 def _predicting(
     runs: Runs,
@@ -137,7 +61,7 @@ def _predicting(
     data_dir: storage.PathLike | None = None,
     strategy: str = "auto",
     precision: str = "auto",
-) -> Iterator[_Table]:
+) -> Iterator[Table]:
     opened = [Run.open(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     first = opened[0]
     for run in opened:
@@ -145,7 +69,7 @@ def _predicting(
             raise UserError(f"{run.folder} and {first.folder} predict different classes.")
     names = [columns] if isinstance(columns, str) else columns or []
     wanted = [name for each in names for name in each.split(",")]
-    score_names = list(_score_columns(first, np.zeros((0, len(first.task.classes)))))
+    score_names = list(score_columns(first, np.zeros((0, len(first.task.classes)))))
     unlabelled = Unlabelled(data, split, data_dir, [n for n in wanted if n not in score_names])
     target = "" if output is None else storage.absolute(output)
     if target and (target == unlabelled.path or storage.is_folder(target)):
@@ -164,11 +88,11 @@ def _predicting(
         for name in wanted:
             check_choice("column", name, [*strings, *score_names])
         shown = wanted or [*strings, *score_names]
-        yield _Table(
+        yield Table(
             first,
             _average(opened, selections, hardware, os.path.join(scratch, "scores")),
             {
-                name: _Strings(selections[0], name, os.path.join(scratch, f"strings-{number}"))
+                name: Strings(selections[0], name, os.path.join(scratch, f"strings-{number}"))
                 for number, name in enumerate(strings)
                 if name in shown
             },

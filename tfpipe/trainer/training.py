@@ -3,22 +3,18 @@
 import dataclasses
 import json
 import sys
+from contextlib import nullcontext
 from typing import Any
 
-from tfpipe import storage
-from tfpipe.errors import UserError, check_choice, listing
-from tfpipe.features.base import Feature
-from tfpipe.features.label import Label
-from tfpipe.features.picture import Picture
+from tfpipe import locking, storage
+from tfpipe.errors import UserError, check_choice
 from tfpipe.features.text import Text
-from tfpipe.loader.balance import Balance, make_mix
 from tfpipe.loader.drawing import Randomness
 from tfpipe.loader.reading import reporting_damage
 from tfpipe.loader.selection import Selection
-from tfpipe.loader.stream import Stream, open_stream
+from tfpipe.loader.stream import open_stream
 from tfpipe.recipe import MAY_CHANGE, Recipe, is_none, make_recipe
-from tfpipe.shards.lengths import AUTO_BUCKETS
-from tfpipe.trainer import assembly, files, reporting
+from tfpipe.trainer import assembly, defaults, files, reporting
 from tfpipe.trainer import hardware as hardwares
 from tfpipe.trainer.evaluation import Validator
 from tfpipe.trainer.feed import Feed
@@ -28,10 +24,6 @@ from tfpipe.trainer.objective import Objective, prior_logits
 from tfpipe.trainer.optimizer import AdamW, Schedule
 from tfpipe.trainer.run import METRICS, Run
 from tfpipe.trainer.step import Stepper
-
-# An image backbone adapts more slowly than a language model.
-_EPOCHS, _PICTURE_EPOCHS = 3, 6
-_ROWS_PER_REPLICA, _FEWEST_ROWS = 16, 32
 
 
 @reporting_damage()
@@ -55,24 +47,30 @@ def train(
     if run.is_finished:
         print(f"{run.folder} has already finished.", file=sys.stderr)
         return run.metrics()
-    if hardware.is_chief:
-        run.write()
-        for feature in run.inputs:
-            if isinstance(feature, Text) and feature.stored_in:
-                files.copy_folder(
-                    storage.join(paths[0], feature.stored_in), run.path(feature.stored_in)
-                )
-        print(f"Training with the {hardware}.", file=sys.stderr)
-        if not loop.validate:
-            print("There is no split to validate on, so the last epoch is kept.", file=sys.stderr)
-        print(reporting.describe_mix(loop.feed.plan.mix, run.spec), file=sys.stderr)
-    progress = loop()
-    results = _results(progress, hardware)
-    if hardware.is_chief:
-        reporting.draw_curves(run.path("curves.png"), progress.losses, progress.history)
-        files.write(run.path(METRICS), storage.to_json(results))
+    # An object store has no locks.
+    is_guarded = hardware.is_chief and not storage.is_remote(run.folder)
+    with locking.exclusive(run.folder, "training") if is_guarded else nullcontext():
+        if hardware.is_chief:
+            _begin(loop, paths[0])
+        progress = loop()
+        results = _results(progress, hardware)
+        if hardware.is_chief:
+            reporting.draw_curves(run.path("curves.png"), progress.losses, progress.history)
+            files.write(run.path(METRICS), storage.to_json(results))
     hardware.total(0)  # A worker that left early would take the chief down with it.
     return results
+
+
+def _begin(loop: Loop, shards: str) -> None:
+    run = loop.run
+    run.write()
+    for feature in run.inputs:
+        if isinstance(feature, Text) and feature.stored_in:
+            files.copy_folder(storage.join(shards, feature.stored_in), run.path(feature.stored_in))
+    print(f"Training with the {loop.hardware}.", file=sys.stderr)
+    if not loop.validate:
+        print("There is no split to validate on, so the last epoch is kept.", file=sys.stderr)
+    print(reporting.describe_mix(loop.feed.plan.mix, run.spec), file=sys.stderr)
 
 
 def prepare(shards: str, output: str, recipe: Recipe, hardware: Hardware) -> Loop:
@@ -84,7 +82,7 @@ def prepare(shards: str, output: str, recipe: Recipe, hardware: Hardware) -> Loo
         "target (a label or multilabel feature)", recipe.target, selection.split.class_counts
     )
     kind, inputs = assembly.choose_inputs(recipe, selection)
-    recipe = _with_defaults(recipe, selection, inputs, hardware)
+    recipe = defaults.with_defaults(recipe, selection, inputs, hardware)
     run = Run(
         folder=output,
         spec=selection.manifest.spec,
@@ -100,8 +98,7 @@ def prepare(shards: str, output: str, recipe: Recipe, hardware: Hardware) -> Loo
         _check_is_same(existing, run)
 
     counts = selection.split.class_counts[recipe.target]
-    balance = _balance(recipe, selection)
-    mix = make_mix(run.spec, selection.split, selection.cells, balance)
+    mix = selection.mix(defaults.balance_of(recipe, selection))
     objective = Objective(run.target, mix, counts, recipe.label_smoothing, recipe.soft_labels)
 
     def for_devices(batch: dict[str, Any]) -> dict[str, Any]:
@@ -112,7 +109,17 @@ def prepare(shards: str, output: str, recipe: Recipe, hardware: Hardware) -> Loo
             **objective.prepare(batch),
         }
 
-    stream = _open_stream(recipe, selection, [*recipe.inputs, *objective.keys], balance, hardware)
+    stream = open_stream(
+        selection,
+        features=[*recipe.inputs, *objective.keys],
+        mix=mix,
+        buckets=recipe.buckets,
+        batch_size=recipe.batch_size,
+        batch_tokens=recipe.batch_tokens,
+        replicas=hardware.replicas,
+        randomness=Randomness(recipe.seed, shuffle=True),
+        augment=None if is_none(recipe.augment) else recipe.augment,
+    )
     feed = Feed(stream, hardware, for_devices)
     ends = epoch_ends(feed, recipe)
     schedule = Schedule(
@@ -140,79 +147,6 @@ def prepare(shards: str, output: str, recipe: Recipe, hardware: Hardware) -> Loo
         validation = Selection.open(shards, recipe.eval_split, recipe.fold)
         validate = Validator(run, network, hardware, validation)
     return Loop(run, recipe, hardware, network, feed, stepper, schedule, ends, validate)
-
-
-def _with_defaults(
-    recipe: Recipe, selection: Selection, inputs: list[Feature], hardware: Hardware
-) -> Recipe:
-    target: Any = selection.manifest.spec.features[recipe.target]
-    is_label = isinstance(target, Label)
-    if is_label and len(target.names) < 2:
-        raise UserError(f"The target {target.name!r} has one class only: {listing(target.names)}.")
-    if target in inputs:
-        raise UserError(f"{target.name!r} cannot be both the target and an input.")
-    if recipe.soft_labels and (not is_label or target.threshold is None):
-        raise UserError("`soft_labels` needs a target of kind label with a `threshold`.")
-    validation = selection.manifest.splits.get("validation")
-    validates = recipe.fold is not None or (validation and recipe.target in validation.features)
-    eval_split = recipe.eval_split or ("validation" if validates else "none")
-    if recipe.patience and is_none(eval_split):
-        raise UserError("`patience` needs a split to validate on. Add `holdout` to the spec.")
-    batch_size = recipe.batch_size or hardware.replicas * max(
-        _ROWS_PER_REPLICA, -(-_FEWEST_ROWS // hardware.replicas)
-    )
-    has_pictures = any(isinstance(feature, Picture) for feature in inputs)
-    epochs = _PICTURE_EPOCHS if has_pictures else _EPOCHS
-    return dataclasses.replace(
-        recipe,
-        inputs=tuple(feature.name for feature in inputs),
-        eval_split=eval_split.lower() if is_none(eval_split) else eval_split,
-        epochs=None if recipe.steps else recipe.epochs or epochs,
-        batch_size=None if recipe.batch_tokens else batch_size,
-        buckets=recipe.buckets or AUTO_BUCKETS,
-        balance=recipe.balance or ((recipe.target,) if is_label else ("none",)),
-        augment=recipe.augment or (("crop",) if has_pictures else ("none",)),
-        monitor=recipe.monitor or ("auc" if len(target.names) == 2 else "macro_f1"),
-        precision=hardware.precision,  # type: ignore[arg-type]
-    )
-
-
-def _balance(recipe: Recipe, selection: Selection) -> Balance | None:
-    if is_none(recipe.balance):
-        if recipe.shares or recipe.temperature or recipe.ramp_epochs:
-            raise UserError("`shares`, `temperature` and `ramp_epochs` need a `balance` feature.")
-        return None
-    features = selection.manifest.spec.features
-    others = [features.get(name) for name in recipe.balance if name != recipe.target]
-    if recipe.target in recipe.balance and any(f and f.kind == "multilabel" for f in others):
-        raise UserError("Beside the target, training balances on features of kind label only.")
-    return Balance(
-        recipe.balance,
-        recipe.shares or None,
-        temperature=recipe.temperature,
-        max_repeats=recipe.max_repeats,
-        ramp_epochs=recipe.ramp_epochs,
-    )
-
-
-def _open_stream(
-    recipe: Recipe,
-    selection: Selection,
-    keys: list[str],
-    balance: Balance | None,
-    hardware: Hardware,
-) -> Stream:
-    return open_stream(
-        selection,
-        features=keys,
-        balance=balance,
-        buckets=recipe.buckets,
-        batch_size=recipe.batch_size,
-        batch_tokens=recipe.batch_tokens,
-        replicas=hardware.replicas,
-        randomness=Randomness(recipe.seed, shuffle=True),
-        augment=None if is_none(recipe.augment) else recipe.augment,
-    )
 
 
 def _check_is_same(existing: Run, run: Run) -> None:

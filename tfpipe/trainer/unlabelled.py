@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from tfpipe import storage
-from tfpipe.converter.conversion import Settings, convert
+from tfpipe.converter.building import Settings
+from tfpipe.converter.conversion import convert
 from tfpipe.converter.sources import available_columns
 from tfpipe.errors import UserError, check_choice
 from tfpipe.features.base import Feature

@@ -1,0 +1,157 @@
+"""A conversion's steps: encode chunks, lay out rows, write shards and indexes."""
+
+import base64
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+from tfpipe import parallel, storage
+from tfpipe.converter import writing
+from tfpipe.converter.encoding import Summary, encode_chunk, keys_path
+from tfpipe.converter.layout import Rows, is_well_mixed, lay_out
+from tfpipe.converter.sources import chunks_of
+from tfpipe.converter.workspace import Workspace
+from tfpipe.errors import UserError, check_choice
+from tfpipe.features.base import Places
+from tfpipe.shards.manifest import SKIPPED, File, Manifest, used_ids_file
+from tfpipe.spec import Spec
+
+DEFAULT_SHARD_SIZE = "128MB"
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_MAX_SHARDS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    shard_size: int | str = DEFAULT_SHARD_SIZE
+    compression: str | None = None
+    on_error: str = "fail"
+    workers: int | None = None
+    engine: str = "local"
+    adopting: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("compression", self.compression or "none", ("gzip", "none"))
+        check_choice("on-error policy", self.on_error, ("fail", "skip"))
+        found = re.fullmatch(r"(\d+\.?\d*)\s*([kmg]i?)?b?", str(self.shard_size).strip().lower())
+        if not found or (size := int(float(found[1]) * _UNITS[found[2] or ""])) < 1:
+            raise UserError(f"The shard size {self.shard_size!r} is not a size such as 128MB.")
+        object.__setattr__(self, "shard_size", size)
+
+    @property
+    def gzip(self) -> bool:
+        return self.compression == "gzip"
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: Spec
+    base: str
+    space: Workspace
+    settings: Settings
+    run: parallel.Run
+    assets: dict[str, bytes]
+    sources: dict[str, File]
+
+    def may_stay_in_place(self) -> bool:
+        """Whether adopted files might serve as shards as they are."""
+        sources = [source for each in self.spec.splits.values() for source in each]
+        return (
+            self.settings.adopting
+            and not (self.settings.gzip or self.spec.holdout)
+            and not any(source.rename or source.derive or source.constants for source in sources)
+            # The loader takes a label from the index, but a multilabel from the record.
+            and all(feature.kind != "multilabel" for feature in self.spec.features.values())
+        )
+
+    def build(self, in_place: bool) -> Manifest | None:
+        """Stages the dataset. None if it turns out that the sources cannot stay in place."""
+        staged = self.space.staged
+        work = storage.join(self.space.work, "in-place") if in_place else self.space.work
+        files = [writing.write_file(staged, name, [data]) for name, data in self.assets.items()]
+        chunks = []
+        for chunk in self._encode(work, in_place):
+            if in_place and not chunk.is_verbatim:
+                return None
+            chunks.append(chunk)
+        spec, rows_by_split = lay_out(self.spec, work, chunks)
+        if in_place and not all(map(is_well_mixed, rows_by_split.values())):
+            return None
+
+        splits = {}
+        for split, rows in rows_by_split.items():
+            placement = (
+                self._reference(split, rows, chunks) if in_place else self._write(split, rows)
+            )
+            cells = rows.cells()
+            files += writing.write_indexes(split, rows, cells, placement, staged)
+            splits[split] = rows.describe(cells, placement.shards, int(placement.sizes.sum()))
+        for name, bitmap in _used_ids(chunks).items():
+            files.append(writing.write_file(staged, used_ids_file(spec, name), [bitmap]))
+        skipped = [
+            json.dumps({"file": chunk.origin, "place": place, "reason": reason}).encode() + b"\n"
+            for chunk in chunks
+            for place, reason in chunk.problems
+        ]
+        if skipped:
+            files.append(writing.write_file(staged, SKIPPED, skipped))
+        return Manifest(
+            spec=spec,
+            splits=splits,
+            compression="gzip" if self.settings.gzip else None,
+            adopted=self.settings.adopting,
+            skipped_rows=len(skipped),
+            files=files,
+        )
+
+    def _encode(self, work: str, in_place: bool) -> Iterator[Summary]:
+        places = Places(data=self.base, assets=self.space.staged)
+        spec = replace(self.spec, splits={})  # A DataFrame must not travel with every task.
+        tasks = (
+            partial(Summary.read, work, number)
+            if storage.exists(keys_path(work, number))
+            else partial(encode_chunk, number, chunk, spec, places, work, in_place)
+            for number, chunk in enumerate(chunks_of(self.spec, self.base))
+        )
+        with tqdm(desc="encoding", unit=" rows", unit_scale=True, disable=None, leave=False) as bar:
+            for chunk in self.run(tasks):
+                if chunk.problems and self.settings.on_error == "fail":
+                    place, reason = chunk.problems[0]
+                    raise UserError(f"{chunk.origin}, {place}: {reason}")
+                bar.update(chunk.rows)
+                yield chunk
+
+    def _write(self, split: str, rows: Rows) -> writing.Placement:
+        shard_bytes = max(
+            int(self.settings.shard_size), int(rows.keys["size"].sum()) // _MAX_SHARDS
+        )
+        return writing.write_shards(
+            split, rows, self.space, shard_bytes, self.settings.gzip, self.run
+        )
+
+    def _reference(self, split: str, rows: Rows, chunks: list[Summary]) -> writing.Placement:
+        firsts = np.flatnonzero(rows.keys["start"] == 0)
+        counts = np.diff(firsts, append=len(rows)).tolist()
+        shards = [
+            replace(self.sources[chunks[rows.keys["chunk"][first]].origin], records=count)
+            for first, count in zip(firsts, counts, strict=True)
+        ]
+        return writing.Placement(shards, np.arange(len(rows)), rows.keys["size"])
+
+
+def _used_ids(chunks: list[Summary]) -> dict[str, bytes]:
+    bitmaps: dict[str, int] = {}
+    for chunk in chunks:
+        for name, bitmap in chunk.used_ids.items():
+            bitmaps[name] = bitmaps.get(name, 0) | int.from_bytes(
+                base64.b64decode(bitmap), "little"
+            )
+    return {
+        name: bits.to_bytes(-(-bits.bit_length() // 8), "little") for name, bits in bitmaps.items()
+    }
