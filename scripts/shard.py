@@ -6,4 +6,5 @@ import sys
 from tfpipe.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(["shard", *sys.argv[1:]]))
+    sys.argv.insert(1, "shard")
+    sys.exit(main())

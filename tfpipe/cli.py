@@ -1,14 +1,16 @@
 """The `tfpipe` command. A verb's code is imported only when that verb runs."""
 
 import argparse
+import atexit
 import dataclasses
+import gc
 import json
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tfpipe
-from tfpipe import launcher
+from tfpipe import launcher, runtime
 from tfpipe.errors import UserError
 
 Parser = argparse.ArgumentParser
@@ -205,8 +207,13 @@ def _parse(arguments: list[str]) -> tuple[Action, dict[str, Any]]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    is_whole_process = arguments is None
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     action, options = _parse(arguments)
+    if is_whole_process:
+        atexit.register(gc.freeze)  # Or Python would search all of TensorFlow for garbage.
+        if arguments[0] in ("shard", "adopt", "inspect", "verify"):
+            runtime.keep_pandas_from_arrow()
     try:
         workers = options.pop("local_workers", None)
         if workers is not None and launcher.worker_number() is None:

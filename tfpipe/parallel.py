@@ -12,6 +12,7 @@ from typing import Any
 import loky
 import pyarrow as pa
 
+from tfpipe import runtime
 from tfpipe.errors import UserError, check_at_least, check_choice, require_extra
 
 Task = Callable[[], Any]
@@ -19,7 +20,10 @@ Run = Callable[[Iterable[Task]], Iterator[Any]]
 """Yields each task's result, in order, taking tasks only as fast as they are done."""
 
 # Below this much input, starting workers takes longer than the work.
-WORTH_WORKERS_BYTES = 6 << 20
+_WORTH_WORKERS_BYTES = 20 << 20
+_BYTES_PER_WORKER = 6 << 20
+# Text is tokenized and pictures are decoded; any other work on a byte takes this share of that.
+LIGHT_WORK = 0.1
 
 
 @contextmanager
@@ -31,7 +35,8 @@ def start(engine: str, workers: int | None, input_bytes: int) -> Iterator[Run]:
             yield run
         return
     if workers is None:
-        workers = min(loky.cpu_count(), 1 + input_bytes // WORTH_WORKERS_BYTES)
+        useful = input_bytes // _BYTES_PER_WORKER if input_bytes > _WORTH_WORKERS_BYTES else 1
+        workers = min(loky.cpu_count(), useful)
     if workers == 1:
         yield lambda tasks: (task() for task in tasks)
         return
@@ -68,6 +73,7 @@ def _bounded(submit: Callable[[Task], Future], workers: int) -> Run:
 
 def _prepare_worker(parent: int) -> None:
     pa.set_cpu_count(1)
+    runtime.keep_pandas_from_arrow()
 
     def follow_parent() -> None:
         while os.getppid() == parent:

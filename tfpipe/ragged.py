@@ -34,6 +34,12 @@ def binary(data: np.ndarray | pa.Buffer, offsets: np.ndarray) -> pa.LargeBinaryA
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
 
 
+def slices(data: np.ndarray | pa.Buffer, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+    """`data[start:end]` for ranges that ascend and do not overlap."""
+    with_gaps = binary(data, np.append(0, np.stack([starts, ends], axis=1)))
+    return with_gaps.take(np.arange(1, len(with_gaps), 2))
+
+
 def bytes_of(rows: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The inverse of `binary`, for a string or binary array. Offsets start at 0."""
     if len(rows) == 0:

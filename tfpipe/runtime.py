@@ -1,5 +1,6 @@
-"""What must be settled before TensorFlow is imported."""
+"""What must be settled before the large libraries are imported."""
 
+import gc
 import importlib
 import os
 import platform
@@ -59,11 +60,24 @@ def import_tensorflow(variables: dict[str, str]) -> None:
         importlib.import_module("tensorflow")
         return
     # The first messages are written before TensorFlow reads its own log level.
-    stderr = os.dup(2)
+    stderr, collects = os.dup(2), gc.isenabled()
     try:
+        gc.disable()  # Searching the new modules for garbage takes a sixth of the import.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
         importlib.import_module("tensorflow").get_logger().setLevel("ERROR")
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
+        if collects:
+            gc.enable()
+
+
+def keep_pandas_from_arrow() -> None:
+    """For a process that will see no DataFrame. Arrow's first array would import pandas."""
+    import pyarrow
+
+    if "pandas" not in sys.modules:
+        sys.modules["pandas"] = None  # type: ignore[assignment]
+        pyarrow.array([])  # Arrow looks only once.
+        del sys.modules["pandas"]

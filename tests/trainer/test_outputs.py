@@ -14,6 +14,8 @@ from sklearn import metrics as reference
 
 import tfpipe
 from tfpipe import UserError, cli
+from tfpipe.loader.selection import Selection
+from tfpipe.trainer.table import Strings
 
 EXACT = {"precision": "float32"}
 
@@ -176,3 +178,16 @@ def test_an_image_model_trains_predicts_and_exports(tmp_path):
     tfpipe.export(run, tmp_path / "served", format="saved-model")
     served = tf.saved_model.load(tmp_path / "served")
     np.testing.assert_allclose(served.serve(np.stack(pixels))[:, 1], found.folder, atol=1e-4)
+
+
+def test_ids_of_files_adopted_in_place_stay_with_their_rows(tmp_path):
+    for part in range(2):
+        with tf.io.TFRecordWriter(str(tmp_path / f"part-{part}")) as writer:
+            for number in range(5 * part, 5 * part + 5):
+                example = tf.train.Example()
+                example.features.feature["id"].bytes_list.value.append(b"row %d" % number)
+                writer.write(example.SerializeToString())
+    manifest = tfpipe.adopt(tmp_path / "part-*", tmp_path / "shards")
+    assert manifest.splits["train"].shards[0].is_adopted
+    ids = Strings(Selection.open(tmp_path / "shards", "train"), "id", str(tmp_path / "ids"))
+    assert ids[:] == [f"row {number}" for number in range(10)]

@@ -13,6 +13,8 @@ from tfpipe.converter.building import DEFAULT_SHARD_SIZE, Job, Settings
 from tfpipe.converter.sources import chunks_of, inputs_of
 from tfpipe.converter.workspace import Workspace
 from tfpipe.errors import UserError
+from tfpipe.features.picture import Picture
+from tfpipe.features.text import Text
 from tfpipe.shards.manifest import File, Manifest
 from tfpipe.spec import Spec, SpecLike, parse_spec, read_description
 
@@ -76,6 +78,8 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
             workspace.discard_work(folder)
             return current
         space.drop_other_work()
+        if not any(isinstance(each, Text | Picture) for each in spec.features.values()):
+            input_bytes = int(input_bytes * parallel.LIGHT_WORK)
         with parallel.start(settings.engine, settings.workers, input_bytes) as run:
             job = Job(spec, base, space, settings, run, assets, sources)
             manifest = (job.may_stay_in_place() and job.build(True)) or job.build(False)

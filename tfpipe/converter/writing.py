@@ -106,12 +106,12 @@ def _write_shard(
 
 
 def _read_entries(work: str, keys: dict[str, np.ndarray], rows: np.ndarray) -> pa.Array:
-    starts = keys["start"][rows]
-    bounds = np.stack([starts, starts + keys["size"][rows]], axis=1).ravel() - starts[0]
+    first = int(keys["start"][rows[0]])
+    starts = keys["start"][rows] - first
+    ends = starts + keys["size"][rows]
     with storage.open_file(entries_path(work, keys["chunk"][rows[0]])) as file:
-        data = file.read_at(int(bounds[-1]), int(starts[0]))
-    # The odd items are the gaps: rows that went to other splits.
-    return ragged.binary(data, bounds).take(np.arange(0, len(bounds), 2))
+        # The gaps are rows that went to other splits.
+        return ragged.slices(file.read_at(int(ends[-1]), first), starts, ends)
 
 
 def _gzip(pieces: Iterable) -> Iterator[bytes]:

@@ -1,10 +1,10 @@
 """`tfpipe inspect`: what a folder of shards holds, as data and as text."""
 
-import itertools
 import json
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tfpipe import storage
 from tfpipe.errors import UserError, brief
@@ -12,8 +12,9 @@ from tfpipe.features.classes import Categorical
 from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
 from tfpipe.inspection import plotting
-from tfpipe.shards import example, lengths, records
+from tfpipe.shards import lengths, records
 from tfpipe.shards.manifest import SKIPPED, Manifest, Split
+from tfpipe.shards.parsing import Examples
 from tfpipe.tokenizer import bundle
 
 _PERCENTILES = (50, 90, 99, 100)
@@ -92,9 +93,10 @@ def _decoder(folder: str) -> Any:
 def _samples(folder: str, manifest: Manifest, split: Split, decoders: dict) -> list[dict[str, Any]]:
     path = storage.join(folder, split.shards[0].path)
     try:
-        rows = list(map(example.parse, itertools.islice(records.read_records(path), _SAMPLE_ROWS)))
+        examples = Examples(next(records.read_groups(path))[:_SAMPLE_ROWS])
     except records.Damaged as error:
         raise UserError(f"{path} {error}.") from None
+    rows = pa.table(examples.columns()[1]).to_pylist()
     return [
         {name: _shown(manifest, name, row.get(name, []), decoders) for name in split.features}
         for row in rows

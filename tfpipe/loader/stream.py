@@ -139,7 +139,8 @@ class Stream:
         epoch, start = divmod(start, per_epoch)
         step, start = divmod(start, EXAMPLES_DECODED_TOGETHER)
         batches = self.batches(host, epochs, epoch * self.plan.steps_per_epoch + step, pad=False)
-        return batches.unbatch().skip(start).map(plain(lambda row: _trimmed(row)))
+        rows = batches.unbatch().skip(start).map(plain(lambda row: _trimmed(row)))
+        return rows.prefetch(2 * EXAMPLES_DECODED_TOGETHER)
 
     def _host_batches(self, window: tf.Tensor, skipped: tf.Tensor, host: Host, pad: bool) -> Any:
         """The index entries of the host's batches in a window."""

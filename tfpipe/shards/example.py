@@ -1,18 +1,14 @@
-"""`tf.train.Example` on the wire: written a column at a time, parsed by protobuf."""
-
-import functools
-from typing import Any
+"""`tf.train.Example` on the wire, written a column at a time."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from google.protobuf.message import DecodeError
 
 from tfpipe import ragged
 
 # The tag of a length-delimited field, by field number.
 _TAGS = {1: b"\x0a", 2: b"\x12", 3: b"\x1a"}
-_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
+BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3
 
 
 def concatenate(*parts: pa.Array | bytes) -> pa.LargeBinaryArray:
@@ -53,13 +49,13 @@ def entry(name: str, rows: pa.LargeListArray) -> pa.LargeBinaryArray:
     bounds = ragged.offsets_of(lengths)
     if pa.types.is_integer(values.type):
         data, starts = _varints(values.to_numpy())
-        kind, content = _INT64_LIST, ragged.binary(data, starts[bounds])
+        kind, content = INT64_LIST, ragged.binary(data, starts[bounds])
     elif pa.types.is_floating(values.type):
         data = values.to_numpy().astype("<f4").view(np.uint8)
-        kind, content = _FLOAT_LIST, ragged.binary(data, 4 * bounds)
+        kind, content = FLOAT_LIST, ragged.binary(data, 4 * bounds)
     else:  # At most one value a row.
         data, starts = ragged.bytes_of(values)
-        kind, content = _BYTES_LIST, ragged.binary(data, starts[bounds])
+        kind, content = BYTES_LIST, ragged.binary(data, starts[bounds])
     key = name.encode()
     key = _TAGS[1] + _varints(np.array([len(key)]))[0].tobytes() + key
     feature = _delimited(kind, _delimited(1, [content]))
@@ -75,47 +71,3 @@ def examples(*entries: pa.Array) -> pa.LargeBinaryArray:
 
 def example_sizes(entry_sizes: np.ndarray) -> np.ndarray:
     return 1 + np.diff(_varints(entry_sizes)[1]) + entry_sizes
-
-
-@functools.cache
-def _example_class() -> Any:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    field = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    # A map is repeated key-value messages on the wire.
-    layout: dict[str, list[tuple[str, Any, bool]]] = {
-        "Bytes": [("value", field.TYPE_BYTES, True)],
-        "Floats": [("value", field.TYPE_FLOAT, True)],
-        "Integers": [("value", field.TYPE_INT64, True)],
-        "Feature": [(name.lower(), name, False) for name in ("Bytes", "Floats", "Integers")],
-        "Entry": [("key", field.TYPE_STRING, False), ("value", "Feature", False)],
-        "Features": [("feature", "Entry", True)],
-        "Example": [("features", "Features", False)],
-    }
-    for name, fields in layout.items():
-        message = file.message_type.add(name=name)
-        for number, (key, kind, repeated) in enumerate(fields, 1):
-            typed = {"type_name": kind} if isinstance(kind, str) else {"type": kind}
-            label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
-            message.field.add(name=key, number=number, label=label, **typed)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
-
-
-def check(record: bytes) -> Any:
-    """The record as a message."""
-    try:
-        return _example_class().FromString(record)
-    except DecodeError:
-        raise ValueError("is not a tf.train.Example") from None
-
-
-def parse(record: bytes) -> dict[str, list]:
-    """Each feature's values: all bytes, all floats or all integers."""
-    parsed = {}
-    for item in check(record).features.feature:
-        kinds = item.value.ListFields()
-        parsed[item.key] = kinds[0][1].value[:] if kinds else []
-    return parsed

@@ -16,6 +16,7 @@ from tfpipe.shards.example import concatenate
 FRAME_BYTES = 16
 
 _HEADER = struct.Struct("<QI")
+_GROUP_BYTES = 4 << 20
 _MAX_RECORD_BYTES = 2 << 30  # Protobuf's own limit.
 
 
@@ -31,6 +32,11 @@ def _checksum(content: bytes) -> int:
     return _masked(google_crc32c.value(content))
 
 
+def _checksums(contents: list[bytes]) -> np.ndarray:
+    crcs = np.fromiter(map(google_crc32c.value, contents), np.uint64, len(contents))
+    return _masked(crcs).astype("<u4")
+
+
 def _fixed_width(rows: np.ndarray, width: int) -> pa.LargeBinaryArray:
     return ragged.binary(rows.view(np.uint8), np.arange(rows.nbytes // width + 1) * width)
 
@@ -39,11 +45,10 @@ def frame(records: pa.LargeBinaryArray) -> np.ndarray:
     """The bytes of a TFRecord file that holds `records`."""
     sizes, size_of_row = np.unique(np.diff(ragged.bytes_of(records)[1]), return_inverse=True)
     headers = [_HEADER.pack(n, _checksum(struct.pack("<Q", n))) for n in sizes.tolist()]
-    crcs = np.fromiter(map(google_crc32c.value, records.to_pylist()), np.uint64, len(records))
     framed = concatenate(
         pa.array(headers, pa.large_binary()).take(size_of_row),
         records,
-        _fixed_width(_masked(crcs).astype("<u4"), 4),
+        _fixed_width(_checksums(records.to_pylist()), 4),
     )
     return ragged.bytes_of(framed)[0]
 
@@ -58,22 +63,40 @@ def is_gzipped(path: str) -> bool:
     return start.startswith(b"\x1f\x8b") and not starts_like_records(start)
 
 
-def read_records(path: str) -> Iterator[bytes]:
-    """Every record of a plain or gzipped file, with both checksums checked."""
-    number, is_packed = 0, is_gzipped(path)
-    with pa.BufferedInputStream(storage.open_file(path), 1 << 20) as stored:
+def read_groups(path: str) -> Iterator[list[bytes]]:
+    """Every record of a plain or gzipped file, some megabytes at a time, with checksums checked."""
+    count, rest, is_packed = 0, b"", is_gzipped(path)
+    with storage.open_file(path) as stored:
         file = gzip.GzipFile(fileobj=stored, mode="rb") if is_packed else stored
         try:
-            while header := file.read(_HEADER.size):
-                number += 1
-                size = int.from_bytes(header[:8], "little")
-                if not starts_like_records(header) or size > _MAX_RECORD_BYTES:
-                    raise Damaged(f"is damaged, or not a TFRecord file, at record {number}")
-                record, footer = file.read(size), file.read(4)
-                if len(footer) < 4:
-                    raise Damaged(f"is cut short in record {number}")
-                if int.from_bytes(footer, "little") != _checksum(record):
-                    raise Damaged(f"is damaged: record {number} fails its checksum")
-                yield record
+            # Reading as much again as is left over keeps a huge record from being copied often.
+            while more := file.read(max(_GROUP_BYTES, len(rest))):
+                group, rest = _whole_records(rest + more, count)
+                count += len(group)
+                if group:
+                    yield group
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise Damaged(f"is damaged after record {number}: {error}") from None
+            raise Damaged(f"is damaged after record {count}: {error}") from None
+    if rest:
+        raise Damaged(f"is cut short in record {count + 1}")
+
+
+def _whole_records(data: bytes, before: int) -> tuple[list[bytes], bytes]:
+    """The records that `data` holds in full, and what is left of it."""
+    group: list[bytes] = []
+    sizes: dict[bytes, int] = {}
+    start, footers = 0, []
+    while len(header := data[start : (body := start + _HEADER.size)]) == _HEADER.size:
+        if (size := sizes.get(header)) is None:
+            size = sizes[header] = _HEADER.unpack(header)[0]
+            if not starts_like_records(header) or size > _MAX_RECORD_BYTES:
+                number = before + len(group) + 1
+                raise Damaged(f"is damaged, or not a TFRecord file, at record {number}")
+        if (end := start + size + FRAME_BYTES) > len(data):
+            break
+        group.append(data[body : end - 4])
+        footers.append(data[end - 4 : end])
+        start = end
+    if len(wrong := np.flatnonzero(_checksums(group) != np.frombuffer(b"".join(footers), "<u4"))):
+        raise Damaged(f"is damaged: record {before + wrong[0] + 1} fails its checksum")
+    return group, data[start:]

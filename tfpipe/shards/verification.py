@@ -5,18 +5,17 @@ from functools import partial
 from tqdm import tqdm
 
 from tfpipe import parallel, storage
-from tfpipe.shards import example, records
+from tfpipe.shards import records
 from tfpipe.shards.manifest import File, Manifest
-
-# Checking a byte takes about a tenth of the time of converting one.
-_RELATIVE_COST = 10
+from tfpipe.shards.parsing import Examples
 
 
 def verify(shards: storage.PathLike) -> list[str]:
     """One line for each bad file; none if the shards are whole."""
     folder = storage.absolute(shards)
     files = Manifest.read(folder).all_files()
-    with parallel.start("local", None, sum(file.bytes for file in files) // _RELATIVE_COST) as run:
+    work = int(sum(file.bytes for file in files) * parallel.LIGHT_WORK)
+    with parallel.start("local", None, work) as run:
         checks = run(partial(_check, storage.join(folder, file.path), file) for file in files)
         return list(filter(None, tqdm(checks, "verifying", len(files), unit="file", disable=None)))
 
@@ -33,13 +32,13 @@ def _check(path: str, file: File) -> str | None:
     if file.records is not None:
         count = 0
         try:
-            for record in records.read_records(path):
-                count += 1
-                example.check(record)
+            for group in records.read_groups(path):
+                if (is_bad := Examples(group).is_bad).any():
+                    number = count + is_bad.argmax() + 1
+                    return f"{path}: record {number} is not a tf.train.Example."
+                count += len(group)
         except records.Damaged as error:
             return f"{path} {error}."
-        except ValueError as error:
-            return f"{path}: record {count} {error}."
         if count != file.records:
             return f"{path} has {count:,} records instead of {file.records:,}."
     return None if storage.sha256(path) == file.sha256 else f"{path} fails its checksum."

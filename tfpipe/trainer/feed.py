@@ -23,7 +23,7 @@ class Feed:
         self._epochs = self._plan_epochs()
         self._planned: list[np.ndarray] = []
 
-    def iterator(self, start_step: int) -> Iterator:
+    def iterator(self, start_step: int) -> tf.distribute.DistributedIterator:
         """Endless, which spares a strategy its handling of a last batch and its dynamic shapes."""
 
         def make(context: tf.distribute.InputContext) -> tf.data.Dataset:

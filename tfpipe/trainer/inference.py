@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,15 @@ _CPU_TOKENS, _CPU_ROWS = 2048, 16
 _ACCELERATOR_TOKENS, _ACCELERATOR_ROWS = 16_384, 64
 _UNCOMPILED_BUCKETS = 32
 _STEPS_AHEAD = 8
+# One batch leaves cores idle between its matrix products. Two give a quarter more rows a second.
+_CPU_BATCHES_AT_ONCE = 2
+
+
+def _run_ahead(items: Iterator, count: int) -> Iterator:
+    pending = deque(itertools.islice(items, count))
+    while pending:
+        pending.extend(itertools.islice(items, 1))
+        yield pending.popleft()
 
 
 class Predictor:
@@ -58,40 +68,50 @@ class Predictor:
 
         self.feed = Feed(stream, hardware, prepare)
         self.step = tf.function(self._step, autograph=False)
+        self._traced_forward = tf.function(self._forward, autograph=False)
         self._model, self._hardware, self._rows = network.model, hardware, selection.rows
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
         """Logits, and `row_id` with the labels, a batch at a time and without filler."""
-        batches, seen = self.feed.iterator(0), 0
-        steps = (self.step(batches, shape) for shape in self._shapes())
-        # Results are fetched some steps late, so that the devices never wait for the host.
-        pending = deque(itertools.islice(steps, _STEPS_AHEAD * (self._hardware.device != "CPU")))
+        on_one_cpu = self._hardware.name == "single" and self._hardware.device == "CPU"
         hidden = None if self._hardware.is_chief else True
         with tqdm(
             desc="predicting", total=self._rows, unit=" rows", disable=hidden, leave=False
         ) as bar:
-            while seen < self._rows:
-                pending.extend(itertools.islice(steps, 1))
-                logits, kept = tf.nest.map_structure(np.asarray, pending.popleft())
+            for outputs in self._from_threads() if on_one_cpu else self._from_replicas():
+                logits, kept = tf.nest.map_structure(np.asarray, outputs)
                 is_real = kept["row_id"] >= 0
-                seen += int(is_real.sum())
                 bar.update(int(is_real.sum()))
                 yield logits[is_real], {name: values[is_real] for name, values in kept.items()}
 
-    def _shapes(self) -> Iterator[Shape | None]:
-        """Endless where nothing runs ahead, since counting the steps costs a pass of planning."""
-        shapes = self.feed.shapes(0)
-        if self._hardware.device == "CPU":
-            return shapes
-        return itertools.islice(shapes, self.feed.steps_in(0))
+    def _from_replicas(self) -> Iterator:
+        batches = self.feed.iterator(0)
+        shapes = itertools.islice(self.feed.shapes(0), self.feed.steps_in(0))
+        # Results are fetched some steps late, so that the devices never wait for the host.
+        return _run_ahead((self.step(batches, shape) for shape in shapes), _STEPS_AHEAD)
+
+    def _from_threads(self) -> Iterator:
+        batches = self.feed.iterator(0)
+        forward = self._traced_forward.get_concrete_function(batches.element_spec)
+
+        def one_epoch() -> Iterator:
+            seen = 0
+            while seen < self._rows:
+                yield (batch := next(batches))
+                seen += int(np.count_nonzero(batch["kept"]["row_id"].numpy() >= 0))
+
+        with ThreadPoolExecutor(_CPU_BATCHES_AT_ONCE) as pool:
+            results = (pool.submit(forward, batch) for batch in one_epoch())
+            for result in _run_ahead(results, _STEPS_AHEAD):
+                yield result.result()
+
+    def _forward(self, batch: dict[str, Any]) -> Any:
+        return tf.cast(self._model(batch["inputs"]), tf.float32), batch["kept"]
 
     def _step(self, batches: Iterator, shape: Shape | None) -> Any:
         strategy = self._hardware.strategy
         batch = make_static(next(batches), shape, strategy)
-        outputs = strategy.run(
-            lambda batch: (tf.cast(self._model(batch["inputs"]), tf.float32), batch["kept"]),
-            (batch,),
-        )
+        outputs = strategy.run(self._forward, (batch,))
         if self._hardware.name == "multi-worker":
             # One at a time: gathered together, tensors must share a dtype.
             return tf.nest.map_structure(lambda each: strategy.gather(each, axis=0), outputs)

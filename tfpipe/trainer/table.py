@@ -7,16 +7,30 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import tensorflow as tf
 
 from tfpipe import ragged, storage
-from tfpipe.loader.loading import load
 from tfpipe.loader.selection import Selection
 from tfpipe.trainer.run import Run
 
 _CELLS_PER_BLOCK = 1 << 18
-_STRINGS_PER_BATCH = 4096
+_BYTES_PER_BATCH = 4 << 20
 # What a spreadsheet would run. A sign before a plain word or number, as in the id -7fa3, is not.
 _FORMULA = re.compile(r"^(?=\s*(=|[+\-@](?![\w.-]*$)))")
+
+
+def _stored_strings(selection: Selection, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Row ids and values in storage order, which spares tracing a loader."""
+    fields = {name: tf.io.FixedLenFeature([], tf.string, "")}
+    # Files that were adopted in place are in source order, and hold no row id of tfpipe's.
+    if not selection.split.shards[0].is_adopted:
+        fields["row_id"] = tf.io.FixedLenFeature([], tf.int64)
+    compression, count = "GZIP" if selection.manifest.compression else "", 0
+    rows = 1 + _BYTES_PER_BATCH * selection.split.rows // selection.split.record_bytes
+    for batch in tf.data.TFRecordDataset(selection.shard_paths(), compression).batch(rows):
+        parsed = tf.io.parse_example(batch, fields)
+        yield np.asarray(parsed.get("row_id", count + np.arange(len(batch)))), parsed[name].numpy()
+        count += len(batch)
 
 
 class Strings:
@@ -26,20 +40,12 @@ class Strings:
         self._extents = np.memmap(
             f"{path}.extents", np.int64, "w+", shape=(selection.split.rows, 2)
         )
-        batches = load(
-            selection.folder,
-            selection.name,
-            batch_size=_STRINGS_PER_BATCH,
-            features=name,
-            shuffle=False,
-            pad_batches=False,
-        )
         with open(path, "wb") as file:
-            for batch in batches.as_numpy_iterator():
-                sizes = np.fromiter(map(len, batch[name]), np.int64)
+            for row_ids, values in _stored_strings(selection, name):
+                sizes = np.fromiter(map(len, values), np.int64)
                 starts = file.tell() + ragged.offsets_of(sizes)[:-1]
-                self._extents[batch["row_id"]] = np.stack([starts, sizes], axis=1)
-                file.write(b"".join(batch[name]))
+                self._extents[row_ids] = np.stack([starts, sizes], axis=1)
+                file.write(b"".join(values))
             file.write(b"\0")  # An empty file cannot be mapped.
         self._data = memoryview(np.memmap(path, np.uint8, "r"))  # type: ignore[arg-type]
 
