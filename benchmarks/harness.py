@@ -19,6 +19,7 @@ WORK = Path(
 )
 BERT, XLMR = "google-bert/bert-base-uncased", "FacebookAI/xlm-roberta-base"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TINY = "google/bert_uncased_L-2_H-128_A-2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 RESNET = "timm/resnet18.a1_in1k"
 
@@ -102,6 +103,11 @@ def shard(spec, name="shards"):
 def train(shards, *options, name="run"):
     command("train", shards, "-o", fresh(name), *options)
     return json.loads((WORK / name / "metrics.json").read_text())
+
+
+def precision_like(metrics):
+    """Trainer's flags for a tfpipe run's precision. Emulated bfloat16 would only slow it."""
+    return ["--bf16"] * ("bfloat16" in metrics["train"]["hardware"])
 
 
 def heading(*columns):

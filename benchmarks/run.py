@@ -8,7 +8,7 @@ import importlib
 
 import harness
 
-SUITES = ("converter", "loader", "trainer", "pictures")
+SUITES = ("features", "converter", "loader", "trainer", "pictures", "balancing", "goemotions")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -11,6 +11,7 @@ from harness import (
     against,
     heading,
     peer,
+    precision_like,
     row,
     shard,
     text_spec,
@@ -29,20 +30,20 @@ def run():
     ours = train(WORK / "shards", f"--model={MINILM}", "--epochs=2", *UNBALANCED)
     rate = ours["train"]["rows_per_second"]
     own = timed(__file__, WORK / "run", WORK / "shards").result
-    # The peer gets tfpipe's precision; emulated bfloat16 would only slow it.
-    precision = ["--bf16"] * ("bfloat16" in ours["train"]["hardware"])
+    precision = precision_like(ours)
     tuned = peer("train_text", MINILM, TRAIN, VALIDATION, *precision).result
     fixed = peer(
         "train_text", MINILM, TRAIN, VALIDATION, "--fixed-padding", "--steps=5", *precision
     ).result
+    (scored,) = tuned["history"]
     heading(ours["train"]["hardware"], "tfpipe", "Trainer", "ratio")
     for name, mine, theirs, target in [
         ("training rows/s, group_by_length", rate, tuned["rows_per_second"], 2),
         ("training rows/s, padded to 256", rate, fixed["rows_per_second"], 6),
-        ("prediction rows/s", own["rows_per_second"], tuned["predict_rows_per_second"], 1.5),
+        ("prediction rows/s", own["rows_per_second"], scored["predict_rows_per_second"], 1.5),
     ]:
         row(name, mine, theirs, against(mine / theirs, target))
-    row("validation AUC, last epoch", ours["history"][-1]["auc"], tuned["auc"], "")
+    row("validation AUC, last epoch", ours["history"][-1]["auc"], scored["auc"], "")
     row("waiting for input (target: under 1%)", f"{ours['train']['input_wait_share']:.2%}", "", "")
     row(
         f"share of the matrix peak, {own['peak'] / 1e9:.0f} GFLOP/s",

@@ -9,22 +9,24 @@ import datasets
 import numpy as np
 import pandas as pd
 import transformers
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 
 class Scoring(transformers.TrainerCallback):
-    """Validates at the end, and keeps that time out of the training time."""
+    """Validates at the end and every `steps` steps, and keeps that out of the training time."""
 
-    def __init__(self, validation):
-        self.validation, self.scores, self.seconds = validation, {}, 0.0
+    def __init__(self, validation, steps):
+        self.validation, self.steps, self.history, self.seconds = validation, steps, [], 0.0
 
-    def on_epoch_begin(self, *_, **__):
+    def on_train_begin(self, *_, **__):
         self.started = time.perf_counter()
 
-    def on_epoch_end(self, args, state, control, **_):
+    def on_step_end(self, args, state, control, **_):
         self.seconds += time.perf_counter() - self.started
-        if self.validation and state.global_step == state.max_steps:
-            self.scores = self.score()
+        is_due = self.steps and state.global_step % self.steps == 0
+        if self.validation and (is_due or state.global_step == state.max_steps):
+            self.history.append(self.score())
+        self.started = time.perf_counter()
 
     def score(self):
         started = time.perf_counter()
@@ -32,8 +34,10 @@ class Scoring(transformers.TrainerCallback):
         rate = len(self.validation) / (time.perf_counter() - started)
         margins = np.diff(result.predictions, axis=1)[:, 0]
         return {
+            "seconds": self.seconds,
             "predict_rows_per_second": rate,
             "auc": roc_auc_score(result.label_ids, margins),
+            "average_precision": average_precision_score(result.label_ids, margins),
         }
 
 
@@ -45,6 +49,9 @@ def main():
     parser.add_argument("--fixed-padding", action="store_true")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--steps", type=int, default=-1, help="time only this many, unscored")
+    parser.add_argument("--eval-steps", type=int)
+    parser.add_argument("--text", default="comment_text", help="the column to read")
+    parser.add_argument("--target", default="toxic")
     parser.add_argument("--max-length", type=int, default=256)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--seed", type=int, default=0)
@@ -56,16 +63,19 @@ def main():
     def read(path):
         table = pd.read_csv(path, keep_default_na=False)
         tokens = tokenizer(
-            table.comment_text.tolist(),
+            table[args.text].tolist(),
             truncation=True,
             max_length=args.max_length,
             padding="max_length" if args.fixed_padding else False,
         )
         lengths = list(map(len, tokens["input_ids"]))
-        return datasets.Dataset.from_dict({**tokens, "labels": table.toxic, "length": lengths})
+        return datasets.Dataset.from_dict(
+            {**tokens, "labels": table[args.target], "length": lengths}
+        )
 
     train = read(args.train)
-    scoring = Scoring(read(args.validation).sort("length") if args.steps < 0 else None)
+    validation = read(args.validation).sort("length") if args.steps < 0 else None
+    scoring = Scoring(validation, args.eval_steps)
     with tempfile.TemporaryDirectory() as folder:
         settings = transformers.TrainingArguments(
             folder,
@@ -93,7 +103,7 @@ def main():
         scoring.trainer = trainer
         trainer.train()
     rows = args.steps * 32 if args.steps > 0 else args.epochs * len(train)
-    print(json.dumps({**scoring.scores, "rows_per_second": rows / scoring.seconds}))
+    print(json.dumps({"history": scoring.history, "rows_per_second": rows / scoring.seconds}))
 
 
 if __name__ == "__main__":
