@@ -20,8 +20,8 @@ from harness import (
 from matplotlib.figure import Figure
 
 ADMIRATION, POSITIVE = "0", 0.02
-ROWS = {"train": 4000, "dev": 3000}
-SEEDS, EPOCHS, EVAL_STEPS = (0, 1, 2), 3, 63
+ROWS = {"train": 4096, "dev": 3000}
+SEEDS, EPOCHS, EVAL_STEPS = (0, 1, 2), 3, 64
 ARMS = {"tfpipe, default": [], "tfpipe, natural": ["--balance=none"]}
 TRAINER = "Trainer, natural"
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tfpipe
-from tfpipe import launcher, runtime
+from tfpipe import launcher
 from tfpipe.errors import UserError
 
 Parser = argparse.ArgumentParser
@@ -207,13 +207,9 @@ def _parse(arguments: list[str]) -> tuple[Action, dict[str, Any]]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    is_whole_process = arguments is None
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     action, options = _parse(arguments)
-    if is_whole_process:
-        atexit.register(gc.freeze)  # Or Python would search all of TensorFlow for garbage.
-        if arguments[0] in ("shard", "adopt", "inspect", "verify"):
-            runtime.keep_pandas_from_arrow()
+    atexit.register(gc.freeze)  # Or leaving takes a second, searching TensorFlow for garbage.
     try:
         workers = options.pop("local_workers", None)
         if workers is not None and launcher.worker_number() is None:

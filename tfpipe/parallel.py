@@ -12,7 +12,6 @@ from typing import Any
 import loky
 import pyarrow as pa
 
-from tfpipe import runtime
 from tfpipe.errors import UserError, check_at_least, check_choice, require_extra
 
 Task = Callable[[], Any]
@@ -73,7 +72,6 @@ def _bounded(submit: Callable[[Task], Future], workers: int) -> Run:
 
 def _prepare_worker(parent: int) -> None:
     pa.set_cpu_count(1)
-    runtime.keep_pandas_from_arrow()
 
     def follow_parent() -> None:
         while os.getppid() == parent:

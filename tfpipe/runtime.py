@@ -1,4 +1,4 @@
-"""What must be settled before the large libraries are imported."""
+"""What must be settled before TensorFlow is imported."""
 
 import gc
 import importlib
@@ -71,13 +71,3 @@ def import_tensorflow(variables: dict[str, str]) -> None:
         os.close(stderr)
         if collects:
             gc.enable()
-
-
-def keep_pandas_from_arrow() -> None:
-    """For a process that will see no DataFrame. Arrow's first array would import pandas."""
-    import pyarrow
-
-    if "pandas" not in sys.modules:
-        sys.modules["pandas"] = None  # type: ignore[assignment]
-        pyarrow.array([])  # Arrow looks only once.
-        del sys.modules["pandas"]
