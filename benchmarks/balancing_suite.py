@@ -22,7 +22,11 @@ from matplotlib.figure import Figure
 ADMIRATION, POSITIVE = "0", 0.02
 ROWS = {"train": 4096, "dev": 3000}
 SEEDS, EPOCHS, EVAL_STEPS = (0, 1, 2), 3, 64
-ARMS = {"tfpipe, default": [], "tfpipe, natural": ["--balance=none"]}
+ARMS = {
+    "tfpipe, default": [],
+    "tfpipe, 5 repeats at most": ["--max-repeats=5"],
+    "tfpipe, natural": ["--balance=none"],
+}
 TRAINER = "Trainer, natural"
 
 

@@ -1,3 +1,8 @@
+# Passes the macro-F1 that Demszky et al. (2020) report for BERT-base on GoEmotions, with a fifth
+# of its weights and on a CPU. docs/benchmarks.md has the score and the time.
+#
+#   tfpipe shard data_specs/goemotions.yaml --data-dir goemotions -o shards
+#   tfpipe train shards --config data_specs/goemotions.train.yaml -o run
 model: sentence-transformers/all-MiniLM-L6-v2
 target: labels
 pooling: mean # as the model was pretrained

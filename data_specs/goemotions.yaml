@@ -1,7 +1,7 @@
 # GoEmotions (Demszky et al., 2020): Reddit comments with 28 emotion labels, several a row.
 #
 #   tfpipe shard data_specs/goemotions.yaml --data-dir goemotions -o shards
-#   tfpipe train shards --model sentence-transformers/all-MiniLM-L6-v2 --target labels -o run
+#   tfpipe train shards --config data_specs/goemotions.train.yaml -o run
 #
 # The files hold label numbers; their names are the lines of the data set's list of emotions.
 splits:

@@ -2,6 +2,8 @@
 # Runs the tests, after installing what they need into .venv. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+# Many tests start a process, and each would compile TensorFlow's source again.
+unset PYTHONDONTWRITEBYTECODE
 [ -d .venv ] || python3 -m venv .venv
 .venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
 exec .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

@@ -94,3 +94,13 @@ def test_a_spec_converts_and_loads(tmp_path, write):
     if write is alaska2:
         held = support.loaded_rows(tmp_path / "shards", "validation", fold=0, features="name")
         assert (len(held), len({row["name"] for row in held})) == (4, 1)
+
+
+def test_the_goemotions_recipe_trains(tmp_path):
+    goemotions(tmp_path)
+    specs, shards = support.ROOT / "data_specs", tmp_path / "shards"
+    tfpipe.shard(specs / "goemotions.yaml", shards, data_dir=tmp_path)
+    metrics = tfpipe.train(
+        shards, tmp_path / "run", config=specs / "goemotions.train.yaml", steps=1
+    )
+    assert len(metrics["thresholds"]) == 28

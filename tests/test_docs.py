@@ -2,10 +2,12 @@
 
 import re
 import shlex
+import shutil
 
 import pandas as pd
 import support
 import tensorflow as tf
+import test_data_specs
 
 from tfpipe import cli
 
@@ -35,7 +37,26 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     assert names["batch"]["toxic"].shape == tf.TensorShape([8])
 
 
+def test_the_readmes_examples_run(tmp_path, monkeypatch, tiny_bert):
+    """With a tiny text model, one step of each training, and the loop's first turn."""
+    monkeypatch.chdir(tmp_path)
+    large = "FacebookAI/xlm-roberta-base"
+    for spec in shutil.copytree(support.ROOT / "data_specs", tmp_path / "data_specs").iterdir():
+        spec.write_text(spec.read_text().replace(large, tiny_bert).replace("224", "48"))
+    (tmp_path / "jigsaw").mkdir()
+    test_data_specs.jigsaw_multilingual(tmp_path / "jigsaw")
+    test_data_specs.image_folder(tmp_path / "pictures")
+    script = "".join(blocks("../README", "sh")).replace(large, tiny_bert)
+    for line in re.findall(r"^ *tfpipe (.*)", re.sub(r"\$k|\*", "0", script), re.MULTILINE):
+        assert cli.main(shlex.split(line + " --steps 1" * line.startswith("train"))) == 0, line
+    submission = pd.read_csv("submission.csv")
+    assert (list(submission), len(submission)) == (["id", "toxic"], 40)
+    assert list(pd.read_csv("predictions.csv")) == ["path", "label"]
+    exec(*blocks("../README", "python"), names := {})
+    assert next(iter(names["batches"]))["toxic"].shape == [64]
+
+
 def test_links_between_pages_resolve():
     for page in [support.ROOT / "README.md", *support.ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w/.]+\.md)", page.read_text()):
+        for target in re.findall(r"\]\(([\w/.]+\.(?:md|png))", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)

@@ -68,7 +68,7 @@ class Recipe:
     )
     gradient_checkpointing: bool = _option(False, "recompute each text layer, to save memory")
 
-    monitor: Monitor | None = _option(None, "picks the best epoch (default: auc, else macro_f1)")
+    monitor: Monitor | None = _option(None, "picks the best model (default: auc, else macro_f1)")
     eval_steps: int | None = _option(None, "also validate every this many updates")
     patience: int | None = _option(None, "stop after this many epochs without a better one")
     seed: int = _option(0, "of the data order, new weights and dropout")

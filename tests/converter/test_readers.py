@@ -91,6 +91,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
     assert read(tmp_path, name, SAVED[name]) == EXPECTED
 
 
+def test_header_words_match_a_column_with_underscores(tmp_path):
+    features = {"comment_text": "string", "is_toxic": "label"}
+    (row,) = read(tmp_path, "a.csv", "Comment Text,Is-Toxic\nhello,1\n", features)
+    assert (row["comment_text"], row["is_toxic"]) == ([b"hello"], [0])
+
+
 def test_a_stated_encoding_and_header_are_used(tmp_path):
     content = table(delimiter="\t").split("\n", 1)[1].encode("utf-16")
     assert read(tmp_path, "a.txt", content, encoding="utf-16", header=list(FEATURES)) == EXPECTED
