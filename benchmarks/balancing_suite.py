@@ -24,16 +24,21 @@ ROWS = {"train": 4096, "dev": 3000}
 SEEDS, EPOCHS, EVAL_STEPS = (0, 1, 2), 3, 64
 ARMS = {
     "tfpipe, default": [],
-    "tfpipe, 5 repeats at most": ["--max-repeats=5"],
+    "tfpipe, 10 repeats": ["--max-repeats=10"],
     "tfpipe, natural": ["--balance=none"],
 }
 TRAINER = "Trainer, natural"
 
 
-def thinned(name, rows, seed):
+def labelled(name):
     source = DATA / "goemotions" / f"{name}.tsv"
     table = pd.read_csv(source, sep="\t", names=["text", "labels", "id"], dtype=str)
     table["y"] = [int(ADMIRATION in labels.split(",")) for labels in table.labels]
+    return table
+
+
+def thinned(name, rows, seed):
+    table = labelled(name)
     counts = {1: round(rows * POSITIVE), 0: round(rows * (1 - POSITIVE))}
     parts = [table[table.y == y].sample(n, random_state=seed) for y, n in counts.items()]
     pd.concat(parts).to_csv(path := WORK / f"thin-{name}.csv", index=False)
@@ -80,7 +85,10 @@ def run():
         by_seed.append(curves_of(seed))
         for arm, curve in by_seed[-1].items():
             row(arm, seed, ", ".join(f"{at:.0f}: {score:.3f}" for at, score in curve))
-    curves = {arm: np.stack([each[arm] for each in by_seed]) for arm in by_seed[0]}
+    report({arm: np.stack([each[arm] for each in by_seed]) for arm in by_seed[0]})
+
+
+def report(curves):
     means = {arm: seeds.mean(axis=0) for arm, seeds in curves.items()}
     goal_seconds, goal = means[TRAINER][means[TRAINER][:, 1].argmax()]
     heading("mean of the seeds", "best", "at second", "time to Trainer's best (target: 0.33)")

@@ -8,7 +8,16 @@ import importlib
 
 import harness
 
-SUITES = ("features", "converter", "loader", "trainer", "pictures", "balancing", "goemotions")
+SUITES = (
+    "features",
+    "converter",
+    "loader",
+    "trainer",
+    "pictures",
+    "balancing",
+    "repeats",
+    "goemotions",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -49,7 +49,8 @@ class Recipe:
     balance: tuple[str, ...] = _option((), "label features, or none (default: a label target)")
     shares: tuple[float, ...] = _option((), "a weight for each balanced class, in class order")
     temperature: float | None = _option(None, "shares follow count ** (1 / temperature)")
-    max_repeats: int = _option(10, "most times that a row comes in an epoch")
+    # With more, a model soon knows the rare rows by heart. See docs/benchmarks.md.
+    max_repeats: int = _option(3, "most times that a row comes in an epoch")
     ramp_epochs: int = _option(0, "epochs over which shares move from natural to balanced")
     augment: tuple[str, ...] = _option(
         (), "crop, flip, flip_vertical, rotate, or none (default: crop)"
