@@ -4,6 +4,7 @@ import importlib
 import os
 import re
 import sys
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -39,4 +40,6 @@ def build(name: str, specs: dict[str, Any], outputs: int) -> Network:
     logits = built(inputs) if isinstance(built, keras.Model) else built
     if tuple(getattr(logits, "shape", ()))[1:] != (outputs,):
         raise UserError(f"{name} must return a model, or its logits, of shape [rows, {outputs}].")
-    return Network(keras.Model(inputs, logits))
+    # Keras asks that inputs be named after their keys, but a feature's name may not suit a layer.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        return Network(keras.Model(inputs, logits))
