@@ -85,8 +85,8 @@ class Loop:
     def __call__(self) -> Progress:
         saved = checkpoints.restore(self.run.path("checkpoints"), self.stepper.state)
         self._progress = progress = Progress(**saved or {})
-        mean_batches = self.hardware.total(progress.batches) / self.hardware.total(1)
-        if abs(mean_batches - progress.batches) > 1e-3:
+        all_batches, workers = self.hardware.total(progress.batches), self.hardware.total(1)
+        if abs(all_batches - workers * progress.batches) > 0.5:
             raise UserError(
                 f"The workers see different checkpoints. All must share {self.run.folder}."
             )
