@@ -38,7 +38,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
 
 
 def test_the_readmes_examples_run(tmp_path, monkeypatch, tiny_bert):
-    """With a tiny text model, one step of each training, and the loop's first turn."""
+    """With a tiny text model, long trainings cut to one step, and the loop's first turn."""
     monkeypatch.chdir(tmp_path)
     large = "FacebookAI/xlm-roberta-base"
     for spec in shutil.copytree(support.ROOT / "data_specs", tmp_path / "data_specs").iterdir():
@@ -48,7 +48,8 @@ def test_the_readmes_examples_run(tmp_path, monkeypatch, tiny_bert):
     test_data_specs.image_folder(tmp_path / "pictures")
     script = "".join(blocks("../README", "sh")).replace(large, tiny_bert)
     for line in re.findall(r"^ *tfpipe (.*)", re.sub(r"\$k|\*", "0", script), re.MULTILINE):
-        assert cli.main(shlex.split(line + " --steps 1" * line.startswith("train"))) == 0, line
+        is_long = line.startswith("train") and "--epochs" not in line
+        assert cli.main(shlex.split(line + " --steps 1" * is_long)) == 0, line
     submission = pd.read_csv("submission.csv")
     assert (list(submission), len(submission)) == (["id", "toxic"], 40)
     assert list(pd.read_csv("predictions.csv")) == ["path", "label"]
