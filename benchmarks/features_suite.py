@@ -110,7 +110,7 @@ def reading(_):
     yield "shard with folds, gzip", both("shard", spec, output="packed", compression="gzip"), None
     shards, packed = fresh("shards"), WORK / "packed"
     command("shard", spec, "-o", shards)
-    yield "adopt in place", both("adopt", shards / "*.tfrecord", output="adopted"), None
+    yield "adopt plain", both("adopt", shards / "*.tfrecord", output="adopted"), None
     yield "adopt gzip", both("adopt", packed / "*.gz", output="adopted"), None
     yield "inspect", both("inspect", shards), None
     yield "verify", both("verify", shards), rival("verify", shards)
