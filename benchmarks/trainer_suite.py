@@ -66,6 +66,7 @@ def measure_prediction(run, shards):
     """Like `Trainer.predict`: with the model loaded and the text tokenized. Tracing counts."""
     import time
 
+    from tfpipe.loader.opening import Shards
     from tfpipe.loader.selection import Selection
     from tfpipe.trainer import evaluation, hardware, inference
     from tfpipe.trainer.run import Run
@@ -73,13 +74,11 @@ def measure_prediction(run, shards):
     # isort: split
     import tensorflow as tf
 
-    devices, selection = hardware.choose("auto", "auto", []), Selection.open(shards, "validation")
-    network = evaluation.load_network(Run.open(run), selection, devices)
+    devices, run, shards = hardware.choose("auto", "auto", []), Run.open(run), Shards.open(shards)
+    selection = Selection.of(shards, "validation")
+    network = evaluation.load_network(run, selection, devices)
     started = time.perf_counter()
-    rows = sum(
-        len(logits)
-        for logits, _ in inference.Predictor(network, devices, selection, ["comment_text"])
-    )
+    rows = sum(len(logits) for logits, _ in inference.Predictor(run, network, devices, selection))
     result = {"rows_per_second": rows / (time.perf_counter() - started), "peak": 0}
 
     square = tf.cast(tf.random.normal([2048, 2048]), devices.precision)
@@ -88,7 +87,7 @@ def measure_prediction(run, shards):
         tf.matmul(square, square).numpy()
         result["peak"] = max(result["peak"], 2 * 2048**3 / (time.perf_counter() - started))
     # The dense layers' work on real tokens, forward and backward; the last block does only QKV.
-    a, split = network.model.architecture, Selection.open(shards, "train").split
+    a, split = network.model.architecture, shards.manifest.splits["train"]
     weights = (a.depth - 1) * (4 * a.width + 2 * a.inner_width) * a.width + 3 * a.width**2
     tokens = sum(n * count for n, count in zip(split.lengths, split.length_counts, strict=True))
     return result | {"row_flops": 6 * weights * tokens / split.rows}

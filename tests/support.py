@@ -16,6 +16,7 @@ import yaml
 import tfpipe
 
 ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
 COMMAND = [sys.executable, "-m", "tfpipe"]
 CALM = ["good", "fine", "nice", "kind", "the", "a", "day", "cat", "song"]
 RUDE = ["bad", "awful"]

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 import support
 from PIL import Image
 
-from tfpipe import cli
+from tfpipe import cli, showcase
 
 
 def run(*arguments):
@@ -94,3 +95,12 @@ def test_inspect_reports_what_the_source_holds(reviews, tmp_path, capsys):
         assert table.text[int(sample["id"])].startswith(sample["text"])
         assert table.lang[int(sample["id"])] == sample["lang"]
     assert Image.open(tmp_path / "plot.png").width == 1200
+
+
+def test_the_demo_learns_and_keeps_to_its_own_folder(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(showcase, "ROWS", {"pandas": 330, "keras": 270})
+    assert run("demo", "-o", tmp_path / "demo") == 0
+    accuracy, guess = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert accuracy > guess + 15
+    assert len((tmp_path / "demo" / "predictions.csv").read_text().splitlines()) == 1 + 120
+    assert run("demo", "-o", tmp_path) == 2

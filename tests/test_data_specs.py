@@ -36,7 +36,7 @@ def jigsaw_multilingual(folder):
 
 def goemotions(folder):
     for name in ("train.tsv", "dev.tsv"):
-        (folder / name).write_text("".join(f"Wow, {n}\t{n},27\te{n}\n" for n in range(27)))
+        (folder / name).write_text("".join(f"Wow, {name} {n}\t{n},27\te{n}\n" for n in range(27)))
     return {"train": 27, "validation": 27}, "labels", (28,)
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 import test_data_specs
 
 from tfpipe import cli
+from tfpipe.trainer import hardware
 
 
 def blocks(page, language):
@@ -28,6 +29,9 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
         assert cli.main(shlex.split(line)[1:]) == 0, line
     assert pd.read_csv("submission.csv").shape == (9, 2)
 
+    # Two strategies in one process would give their collectives the same keys.
+    strategy = hardware.choose("mirrored", "auto", []).strategy
+    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: strategy)
     names = {}
     for code in blocks("loader", "python"):
         exec(code, names)

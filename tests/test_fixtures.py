@@ -8,9 +8,7 @@ import support
 import tfpipe
 
 
-@pytest.mark.parametrize(
-    "folder", sorted(support.ROOT.glob("tests/fixtures/format-*")), ids=lambda path: path.name
-)
+@pytest.mark.parametrize("folder", sorted(support.FIXTURES.glob("format-?")), ids=lambda p: p.name)
 def test_a_released_format_opens_whole(folder):
     source = pd.read_csv(folder / "source.csv", dtype={"id": str})
     assert tfpipe.verify(folder / "shards") == []

@@ -5,6 +5,7 @@ import atexit
 import dataclasses
 import gc
 import json
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -143,6 +144,7 @@ def _evaluate(parser: Parser) -> Action:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("shards", metavar="SHARDS")
     parser.add_argument("--split", metavar="NAME", help="default: the one it was validated on")
+    parser.add_argument("--fold", type=int, metavar="K", help="a fold of the training split")
     parser.add_argument("--by", nargs="+", metavar="FEATURE", help="also for each class of a label")
     parser.add_argument("--json", action="store_true", dest="as_json")
     _model_options(parser)
@@ -210,6 +212,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     action, options = _parse(arguments)
     atexit.register(gc.freeze)  # Or leaving takes a second, searching TensorFlow for garbage.
+    # So that what a command has begun is cleared away, as after Ctrl-C.
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         workers = options.pop("local_workers", None)
         if workers is not None and launcher.worker_number() is None:
@@ -224,3 +228,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _USER_ERROR
     except KeyboardInterrupt:
         return _INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

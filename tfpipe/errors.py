@@ -1,8 +1,16 @@
 """The one error that a user's mistake raises, and the wording that such errors share."""
 
 import difflib
-from collections.abc import Collection, Iterable
+import errno
+import math
+import os
+import re
+import reprlib
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
 class UserError(ValueError):
@@ -11,7 +19,7 @@ class UserError(ValueError):
 
 def brief(value: object, limit: int = 60) -> str:
     """A repr, so that control characters in users' text never reach the terminal."""
-    text = repr(value)
+    text = repr(value) if isinstance(value, str | bytes) else reprlib.repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
@@ -31,10 +39,26 @@ def check_choice(what: str, name: object, known: Collection[str]) -> None:
         raise UserError(f"Unknown {what} {brief(name)}. {suggest(name, known)}")
 
 
-def check_at_least(minimum: float, **values: float | None) -> None:
+def check_range(least: float, most: float, **values: float | None) -> None:
     for name, value in values.items():
-        if value is not None and not value >= minimum:
-            raise UserError(f"`{name}` must be at least {minimum}, not {value}.")
+        if value is not None and not least <= value <= most:
+            limits = f"at least {least}" if most == math.inf else f"from {least} to {most:,}"
+            raise UserError(f"`{name}` must be {limits}, not {brief(value)}.")
+
+
+@contextmanager
+def plain_disk_errors(where: str) -> Iterator[None]:
+    """TensorFlow, h5py and safetensors wrap the system's error in their own. This unwraps it."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        for code in _DISK_ERRORS:
+            if os.strerror(code) in str(error) and not getattr(error, "filename", None):
+                named = re.search(rf"(/[^;\n]*); {os.strerror(code)}", str(error))
+                raise OSError(code, os.strerror(code), named[1] if named else where) from None
+        raise
 
 
 def require_extra(extra: str, module: str) -> None:

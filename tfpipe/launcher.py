@@ -9,10 +9,11 @@ import sys
 import time
 from contextlib import ExitStack
 
-from tfpipe.errors import check_at_least
+from tfpipe.errors import check_range
 
 # How long the others may take to save a checkpoint once one worker has ended badly.
 _GRACE_SECONDS = 60
+_MOST_WORKERS = 64
 _NUMBER = "TFPIPE_LOCAL_WORKER"
 
 
@@ -31,7 +32,7 @@ def free_addresses(count: int) -> list[str]:
 
 def launch(arguments: list[str], count: int) -> int:
     """Runs `tfpipe ARGUMENTS` in each worker. The first failure ends all, and is the result."""
-    check_at_least(1, local_workers=count)
+    check_range(1, _MOST_WORKERS, local_workers=count)
     cluster = {"worker": free_addresses(count)}
     workers = []
     for number in range(count):

@@ -1,6 +1,8 @@
 """YAML and plain mappings -> frozen dataclasses, typed by their annotations."""
 
 import dataclasses
+import itertools
+import math
 import os
 import types
 import typing
@@ -15,6 +17,7 @@ from tfpipe.errors import UserError, brief, suggest
 T = TypeVar("T")
 
 MAX_YAML_BYTES = 16 << 20
+_MAX_YAML_VALUES = 2_000_000
 _NULLS = ("", "~", "null")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -22,6 +25,11 @@ _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 class _TextLoader(yaml.BaseLoader):
     """Leaves every scalar as typed: YAML's own guesses turn `no` into False and `007` into 7."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _expanded_size(node, {}) > _MAX_YAML_VALUES:
+            raise yaml.YAMLError(f"with its aliases it holds over {_MAX_YAML_VALUES:,} values")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
@@ -32,6 +40,16 @@ class _TextLoader(yaml.BaseLoader):
         mapping = super().construct_mapping(node, deep)
         merged = mapping.pop("<<", {})
         return {**merged, **mapping}
+
+
+def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value) // 100
+    if id(node) not in known:
+        is_mapping = isinstance(node, yaml.MappingNode)
+        children = itertools.chain(*node.value) if is_mapping else node.value
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
 
 
 def read_yaml(path: str) -> dict[str, Any]:
@@ -102,7 +120,9 @@ def _convert_scalar(hint: type, value: Any, where: str) -> Any:
     if value is not None and not isinstance(value, Mapping | list | tuple):
         text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         try:
-            return _BOOLEANS[text.lower()] if hint is bool else hint(text)
+            converted = _BOOLEANS[text.lower()] if hint is bool else hint(text)
+            if not (isinstance(converted, float) and math.isnan(converted)):
+                return converted
         except (KeyError, ValueError):
             pass
     raise UserError(f"{where} should be {_NAMES[hint]}, not {brief(value)}.")

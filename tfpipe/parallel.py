@@ -12,7 +12,8 @@ from typing import Any
 import loky
 import pyarrow as pa
 
-from tfpipe.errors import UserError, check_at_least, check_choice, require_extra
+from tfpipe import limits
+from tfpipe.errors import UserError, check_choice, check_range, require_extra
 
 Task = Callable[[], Any]
 Run = Callable[[Iterable[Task]], Iterator[Any]]
@@ -28,7 +29,7 @@ LIGHT_WORK = 0.1
 @contextmanager
 def start(engine: str, workers: int | None, input_bytes: int) -> Iterator[Run]:
     check_choice("engine", engine, ("local", "ray"))
-    check_at_least(1, workers=workers)
+    check_range(1, limits.PROCESSES, workers=workers)
     if engine == "ray":
         with _on_ray(workers) as run:
             yield run

@@ -1,11 +1,12 @@
 """The settings of a training run. Each is a flag, a keyword of `tfpipe.train` and a config key."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tfpipe import options, storage
-from tfpipe.errors import UserError, check_at_least
+from tfpipe import limits, options, storage
+from tfpipe.errors import UserError, check_range
 
 Strategy = Literal["auto", "tpu", "mirrored", "multi-worker", "single"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
@@ -15,10 +16,16 @@ Monitor = Literal["auc", "average_precision", "macro_f1", "accuracy", "loss"]
 MAY_CHANGE = ("strategy", "checkpoint_minutes", "checkpoint_steps", "profile_steps")
 # Giving one as a flag cancels the config file's other.
 _RIVALS = (("epochs", "steps"), ("batch_size", "batch_tokens"), ("shares", "temperature"))
-_AT_LEAST = {
-    1: "epochs steps batch_size batch_tokens buckets accumulate max_repeats eval_steps patience",
-    0: "weight_decay clip_norm freeze_layers checkpoint_minutes checkpoint_steps seed",
-    1e-12: "learning_rate",
+_RANGES = {
+    (1, limits.EPOCHS): "epochs patience",
+    (1, limits.STEPS): "steps eval_steps max_repeats",
+    (0, limits.STEPS): "checkpoint_steps freeze_layers",
+    (1, limits.BATCH_ROWS): "batch_size buckets accumulate",
+    (1, limits.BATCH_TOKENS): "batch_tokens",
+    (0, limits.SEED): "seed",
+    (0, math.inf): "clip_norm checkpoint_minutes",
+    (0, 1000): "weight_decay",
+    (1e-12, 1000): "learning_rate",
 }
 
 
@@ -53,7 +60,7 @@ class Recipe:
     max_repeats: int = _option(3, "most times that a row comes in an epoch")
     ramp_epochs: int = _option(0, "epochs over which shares move from natural to balanced")
     augment: tuple[str, ...] = _option(
-        (), "crop, flip, flip_vertical, rotate, or none (default: crop)"
+        (), "crop, flip, flip_vertical, rotate, or none (default: crop, if the feature has one)"
     )
 
     learning_rate: float | None = _option(None, "at its peak (default: by the model's size)")
@@ -83,8 +90,8 @@ class Recipe:
         for first, second in _RIVALS:
             if getattr(self, first) and getattr(self, second):
                 raise UserError(f"give `{first}` or `{second}`, not both.")
-        for minimum, names in _AT_LEAST.items():
-            check_at_least(minimum, **{name: getattr(self, name) for name in names.split()})
+        for (least, most), names in _RANGES.items():
+            check_range(least, most, **{name: getattr(self, name) for name in names.split()})
         for name in ("warmup", "label_smoothing", "dropout"):
             if not 0 <= (getattr(self, name) or 0) < 1:
                 raise UserError(

@@ -14,6 +14,7 @@ import yaml
 
 import tfpipe
 from tfpipe import storage
+from tfpipe.arguments import checked
 from tfpipe.errors import UserError, listing
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -33,6 +34,7 @@ _OUR_FILES = {"docstrings.csv", "spec.yaml", "shards", "run", "predictions.csv"}
 _SHORTEST = 40
 
 
+@checked
 def demo(output: storage.PathLike = "tfpipe-demo") -> dict[str, Any]:
     """Runs the whole pipeline in the folder `output`, and returns the run's metrics."""
     folder = Path(output)

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tfpipe import options, storage
-from tfpipe.errors import UserError, check_at_least, suggest
+from tfpipe import limits, options, storage
+from tfpipe.errors import UserError, check_range, suggest
 from tfpipe.features import parse_feature
 from tfpipe.features.base import Feature
 from tfpipe.features.classes import Categorical
@@ -33,6 +33,7 @@ class Source:
     rename: dict[str, str] = field(default_factory=dict)
     constants: dict[str, str] = field(default_factory=dict)
     derive: dict[str, str] = field(default_factory=dict)
+    keep_empty_rows: bool | None = None
 
     def __post_init__(self) -> None:
         if bool(self.files) + bool(self.folder) + (self.frame is not None) != 1:
@@ -55,7 +56,11 @@ class Source:
 class Partition:
     stratify: tuple[str, ...] = ()
     group_by: str | None = None
+    split_copies: bool = False
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_range(-limits.SEED, limits.SEED, seed=self.seed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +68,7 @@ class Holdout(Partition):
     shares: dict[str, float]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not (self.shares and min(self.shares.values()) > 0 and sum(self.shares.values()) < 1):
             raise UserError("give shares above 0 that sum to less than 1, as in `validation: 0.1`.")
 
@@ -72,7 +78,8 @@ class Folds(Partition):
     count: int
 
     def __post_init__(self) -> None:
-        check_at_least(2, count=self.count)
+        super().__post_init__()
+        check_range(2, limits.FOLDS, count=self.count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +94,10 @@ class Spec:
     @property
     def partitions(self) -> list[Partition]:
         return [part for part in (self.holdout, self.folds) if part]
+
+    def group_column(self, part: Partition) -> str | None:
+        """A `group_by` that only the holdout or only the folds give holds for both."""
+        return next((each.group_by for each in (part, *self.partitions) if each.group_by), None)
 
     def to_dict(self) -> dict[str, Any]:
         """What `parse_spec` reads back."""
@@ -110,6 +121,9 @@ class _Outline:
     holdout: Any = None
     folds: Folds | None = None
     seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_range(-limits.SEED, limits.SEED, seed=self.seed)
 
 
 SpecLike = storage.PathLike | Mapping[str, Any]

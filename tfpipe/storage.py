@@ -1,5 +1,6 @@
 """Files by local path or URI, through pyarrow's file systems."""
 
+import errno
 import fnmatch
 import hashlib
 import json
@@ -7,13 +8,15 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from glob import glob as local_glob
+from glob import iglob
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
+
+from tfpipe.errors import UserError
 
 PathLike = str | os.PathLike[str]
 
@@ -65,8 +68,40 @@ def entries(folder: str, recursive: bool = False) -> dict[str, fs.FileInfo]:
     return {entry.path.lstrip("/")[start:].lstrip("/"): entry for entry in found}
 
 
-def files_below(folder: str) -> list[str]:
-    return [name for name, entry in entries(folder, recursive=True).items() if entry.is_file]
+def files_below(folder: str, skips: Callable[[str], bool] = lambda _: False) -> list[str]:
+    """Sorted. A link to nothing counts as a file, so that whoever opens it can name it.
+
+    `skips` names the local folders not to enter.
+    """
+    if is_remote(folder):
+        return [name for name, entry in entries(folder, recursive=True).items() if entry.is_file]
+    names: list[str] = []
+    visits = _Visits()
+    for inner, folders, files in os.walk(folder, onerror=_unless_missing, followlinks=True):
+        folders[:] = sorted(name for name in folders if not skips(name))
+        visits.note(inner)
+        start = os.path.relpath(inner, folder)
+        names += files if start == "." else [f"{start}/{name}" for name in files]
+    return sorted(names)
+
+
+def _unless_missing(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
+class _Visits:
+    """Links can lead to one folder by many paths, and each would give its files again."""
+
+    def __init__(self) -> None:
+        self._paths: dict[str, str] = {}
+
+    def note(self, folder: str) -> None:
+        if (first := self._paths.setdefault(os.path.realpath(folder), folder)) != folder:
+            raise UserError(
+                f"{folder} is the same folder as {first}, through a link, so its files would "
+                "count twice. Remove the link."
+            )
 
 
 def glob(folder: str, pattern: str) -> list[str]:
@@ -75,8 +110,14 @@ def glob(folder: str, pattern: str) -> list[str]:
     if info(path).is_file:
         return [path]
     if not is_remote(path):
-        found = local_glob(pattern, root_dir=folder or None, recursive=True)
-        return sorted(filter(os.path.isfile, (join(folder, name) for name in found)))
+        found, visits = [], _Visits()
+        for name in iglob(pattern, root_dir=folder or None, recursive=True):
+            if not os.path.isdir(path := join(folder, name)):
+                if not os.path.exists(path):
+                    raise UserError(f"{path} is a link to {os.readlink(path)}, which is missing.")
+                visits.note(os.path.dirname(path))
+                found.append(path)
+        return sorted(found)
     root = posixpath.dirname(re.split(r"[*?\[]", path)[0])
     return [
         candidate
@@ -105,19 +146,37 @@ def sha256(path: str) -> str:
 
 
 @contextmanager
-def create(path: str) -> Iterator[pa.NativeFile]:
-    """A file that appears under its name only when whole."""
+def create(path: str, staging: str | None = None) -> Iterator[pa.NativeFile]:
+    """A file that appears under its name only when whole.
+
+    With `staging`, a folder on the same disk, it is built there and synced before it replaces any.
+    """
     system, inner = _locate(path)
     system.create_dir(posixpath.dirname(inner))
-    partial = f"{inner}.{uuid.uuid4().hex}{_PARTIAL}"
+    partial = f"{join(staging, '') if staging else inner}.{uuid.uuid4().hex}{_PARTIAL}"
     try:
         with system.open_output_stream(partial, compression=None) as file:
             yield file
+        if staging:
+            sync(partial)
         system.move(partial, inner)
     except BaseException:
         with suppress(OSError):
             system.delete_file(partial)
         raise
+
+
+def sync(path: str) -> None:
+    """Makes a local file, or a folder's list of names, outlast a power cut."""
+    if not is_remote(path):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync.
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def is_partial(name: str) -> bool:

@@ -39,7 +39,7 @@ def main():
             assert process.poll() is None
             time.sleep(0.002)
         workers = list(ray_workers())
-        assert workers
+        assert len(workers) >= 2
         for pid in workers:  # Whichever is in mid-task is among them.
             os.kill(pid, signal.SIGKILL)
         assert not (output / "cluster" / "manifest.json").exists()

@@ -235,3 +235,24 @@ def test_converting_imports_no_framework(reviews, tmp_path):
         "print(json.dumps(sorted({'tensorflow', 'keras', 'torch'} & set(sys.modules))))"
     )
     assert support.run_python(program, reviews / "spec.yaml", tmp_path) == []
+
+
+def test_links_neither_lose_nor_multiply_files(tmp_path):
+    for name in ("hat/1.png", "hat/2.png", "shoe/3.png"):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        support.photo(0).save(tmp_path / "in" / name)
+    (tmp_path / "in" / "hat" / "a.csv").write_text("y\n1\n")
+    pictures = ({"folder": "in"}, {"path": "image"})
+    for name in ("gone.png", "gone.csv"):
+        (tmp_path / "in" / "shoe" / name).symlink_to("nowhere")
+    with pytest.raises(UserError, match="gone.png', which is a link to 'nowhere'"):
+        support.convert(tmp_path, *pictures)
+    assert support.convert(tmp_path, *pictures, on_error="skip").skipped_rows == 1
+    with pytest.raises(UserError, match="gone.csv is a link to nowhere"):
+        support.convert(tmp_path, "in/*/*.csv", {"y": "label"})
+
+    (tmp_path / "in" / "shoe" / "gone.csv").unlink()
+    (tmp_path / "in" / "hat" / "up").symlink_to("..")
+    for source, features in (pictures, ("in/**/*.csv", {"y": "label"})):
+        with pytest.raises(UserError, match="up.* is the same folder as"):
+            support.convert(tmp_path, source, features)

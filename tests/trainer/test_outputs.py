@@ -2,7 +2,9 @@
 
 import csv
 import json
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -14,7 +16,9 @@ from sklearn import metrics as reference
 
 import tfpipe
 from tfpipe import UserError, cli
+from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
+from tfpipe.trainer import evaluation
 from tfpipe.trainer.table import Strings
 
 EXACT = {"precision": "float32"}
@@ -189,5 +193,90 @@ def test_ids_of_files_adopted_in_place_stay_with_their_rows(tmp_path):
                 writer.write(example.SerializeToString())
     manifest = tfpipe.adopt(tmp_path / "part-*", tmp_path / "shards")
     assert manifest.splits["train"].shards[0].is_adopted
-    ids = Strings(Selection.open(tmp_path / "shards", "train"), "id", str(tmp_path / "ids"))
+    ids = Strings(
+        Selection.of(Shards.open(tmp_path / "shards"), "train"), "id", str(tmp_path / "ids")
+    )
     assert ids[:] == [f"row {number}" for number in range(10)]
+
+
+@pytest.fixture(scope="module")
+def numbers(tmp_path_factory):
+    """Runs `plain` and `grouped`, which also reads a label, on `shards` of two numbers."""
+    folder = tmp_path_factory.mktemp("numbers")
+    a = np.random.default_rng(0).normal(size=200)
+    frame = pd.DataFrame({"id": range(200), "a": a, "b": 0, "g": np.arange(200) % 3, "y": a > 0})
+    (folder / "test.csv").write_text("id,a,b,g\n1,3,0,0\n,,,\n\n2,oops,0,1\n3,1\n4,-3,0,2\n")
+    features = {
+        "id": "string",
+        "x": {"kind": "array", "columns": ["a", "b"], "missing": 0},
+        "g": "label",
+        "y": "label",
+    }
+    spec = {"splits": {"train": frame, "test": "test.csv"}}
+    support.convert(folder, None, features, spec=spec, on_error="skip")
+    for name, inputs in (("plain", "x"), ("grouped", "x,g")):
+        options = {"model": "own_models:dense", "target": "y", "learning_rate": 0.3, **EXACT}
+        tfpipe.train(folder / "shards", folder / name, inputs=inputs, **options)
+    return folder
+
+
+def test_skipped_and_empty_rows_keep_their_places(numbers, tmp_path):
+    found = tfpipe.predict(numbers / "plain", numbers / "shards", tmp_path / "out.csv")
+    assert found.id.fillna("").tolist() == ["1", "", "2", "", "4"]
+    np.testing.assert_allclose(found.y, [1, np.nan, np.nan, np.nan, 0], atol=0.1)
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv").y, found.y, rtol=1e-6)
+    tfpipe.predict(numbers / "plain", numbers / "shards", tmp_path / "out.csv", columns="y")
+    assert len(pd.read_csv(tmp_path / "out.csv")) == 5
+
+
+def test_an_all_empty_row_of_a_table_is_a_row(numbers, trained, tmp_path):
+    frame = pd.DataFrame({"a": [3, None, -3], "b": [0, None, 0], "g": [0, None, 1]})
+    frame.to_csv(tmp_path / "in.csv", index=False)
+    found, expected = (tfpipe.predict(numbers / "plain", x).y for x in (tmp_path / "in.csv", frame))
+    assert found.tolist() == expected.tolist()
+    # This run cannot do without `g`.
+    assert tfpipe.predict(numbers / "grouped", tmp_path / "in.csv").y.isna().tolist() == [0, 1, 0]
+    (tmp_path / "in.csv").write_bytes(b"text\r\nbad awful\r\n\r\ngood day\r\n\r\n")
+    expected = tfpipe.predict(trained, pd.DataFrame({"text": ["bad awful", "", "good day"]}))
+    assert tfpipe.predict(trained, tmp_path / "in.csv").equals(expected)
+
+
+def test_runs_that_read_different_labels_are_averaged(numbers):
+    frame = pd.DataFrame({"a": [-1, 0, 1], "b": 0, "g": [0, 1, 2]})
+    runs = [numbers / "plain", numbers / "grouped"]
+    expected = np.mean([tfpipe.predict(run, frame).y for run in runs], axis=0)
+    np.testing.assert_allclose(tfpipe.predict(runs, frame).y, expected, atol=1e-6)
+
+
+def test_predictions_replace_only_predictions(trained, reviews, tmp_path):
+    data, run = (shutil.copytree(each, tmp_path / each.name) for each in (reviews, trained))
+    (tmp_path / "link").symlink_to(data)
+    os.link(data / "test.csv", tmp_path / "twin.csv")
+    before = support.contents(data), support.contents(run)
+    for given, output in (
+        (tmp_path / "link" / "test.csv", data / "test.csv"),
+        (data / "test.csv", tmp_path / "twin.csv"),
+        (data / "shards", data / "test.csv"),
+        (data / "shards", data / "shards" / "manifest.json"),
+        (data / "test.csv", data / "shards" / "train.index"),
+        (data / "test.csv", run / "model" / "config.json"),
+    ):
+        with pytest.raises(UserError, match="Give a new file"):
+            tfpipe.predict(run, given, output)
+    assert (support.contents(data), support.contents(run)) == before
+
+    (tmp_path / "latest.csv").symlink_to(run / "predictions.csv")
+    for columns in ("toxic", "id,toxic"):
+        tfpipe.predict(run, data / "test.csv", tmp_path / "latest.csv", columns=columns)
+    assert read(run / "predictions.csv").shape == (41, 2)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with ThreadPoolExecutor() as pool:
+        arrived = pool.submit(pipe.read_bytes)
+        tfpipe.predict(run, data / "test.csv", pipe)
+    assert (pipe.is_fifo(), arrived.result()) == (True, (run / "predictions.csv").read_bytes())
+
+
+def test_metrics_are_the_same_when_the_logits_are_not_kept(trained, reviews, monkeypatch):
+    expected = tfpipe.evaluate(trained, reviews / "shards", by="lang", **EXACT)
+    monkeypatch.setattr(evaluation, "_MOST_LOGITS_KEPT", 0)
+    assert tfpipe.evaluate(trained, reviews / "shards", by="lang", **EXACT) == expected

@@ -123,12 +123,12 @@ def test_a_killed_run_ends_as_an_unbroken_one(reviews, tiny_bert, tmp_path, monk
 
     # In mid-checkpoint: the variables are half written, and latest.json is not yet replaced.
     def die(path, _):
-        for data in Path(path).parent.glob(f"update-{(saved_update(run) // 11 + 1) * 11}.data*"):
+        for data in Path(path).parent.glob(f"update-{(saved_update(run) // 11 + 1) * 11}.npz"):
             data.write_bytes(data.read_bytes()[:99])
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "files", SimpleNamespace(write=die, gfile=files.gfile))
+        patch.setattr(checkpoints, "files", SimpleNamespace(**vars(files) | {"write": die}))
         with pytest.raises(KeyboardInterrupt):
             train(run)
     found = train(run)

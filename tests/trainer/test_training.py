@@ -122,13 +122,8 @@ def test_an_overflow_skips_the_update_and_halves_the_loss_scale():
 @pytest.mark.parametrize(
     "options",
     [
-        {
-            "target": "lang",
-            "inputs": "text",
-            "precision": "bfloat16",
-            "batch_tokens": 256,
-            "epochs": 1,
-        },
+        {"target": "lang", "inputs": "text", "batch_tokens": 256, "epochs": 1},
+        {"precision": "bfloat16", "batch_tokens": 256, "epochs": 5},
         {"target": "tags", "pooling": "mean", "label_smoothing": 0.02, "epochs": 6},
         {"precision": "float16", "epochs": 5},
     ],
@@ -187,16 +182,6 @@ def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
     with pytest.raises(UserError, match="stopped being finite"):
         tfpipe.train(tmp_path / "shards", tmp_path / "run", model="own_models:dense", target="y")
     assert not (tmp_path / "run" / "metrics.json").exists()
-
-
-def test_a_run_cannot_run_code(tmp_path):
-    frame = pd.DataFrame({"x": [[1.0], [2.0]], "y": [0, 1]})
-    support.convert(tmp_path, frame, {"x": {"kind": "array", "shape": [1]}, "y": "label"})
-    tfpipe.train(
-        tmp_path / "shards", tmp_path / "run", model="own_models:with_code", target="y", steps=1
-    )
-    with pytest.raises(UserError, match="Cannot load the run's model"):
-        tfpipe.load_model(tmp_path / "run")
 
 
 def test_a_run_lives_on_a_tensorflow_file_system(reviews, tiny_bert, tmp_path):

@@ -18,6 +18,7 @@ from tensorflow.python.framework import kernels
 
 from tfpipe import launcher
 from tfpipe.loader.batching import Shape
+from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
 from tfpipe.recipe import make_recipe
 from tfpipe.trainer import training
@@ -122,12 +123,13 @@ def main():
         options = {"model": model, "target": target, "buckets": 2, "accumulate": 1 + number % 2}
         if target == "tags":
             options |= {"balance": "tags", "pooling": "mean", "gradient_checkpointing": True}
-        loop = training.prepare(shards, output, make_recipe(None, options), hardware)
-        inputs = loop.recipe.inputs
+        loop = training.prepare(Shards.open(shards), output, make_recipe(None, options), hardware)
         steps = {"training": (loop.stepper.step, replica_calls(loop.feed))}
         if loop.recipe.accumulate > 1:
             steps["update"] = (loop.stepper.flush, [()])
-        predictor = Predictor(loop.network, hardware, Selection.open(shards, "train"), inputs)
+        predictor = Predictor(
+            loop.run, loop.network, hardware, Selection.of(Shards.open(shards), "train")
+        )
         for name, each in (("evaluation", loop.validate.predictor), ("prediction", predictor)):
             steps[name] = (each.step, replica_calls(each.feed)[:2])
         kept.append(steps)

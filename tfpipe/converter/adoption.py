@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfpipe import options, ragged, storage
+from tfpipe.arguments import checked
 from tfpipe.converter import workspace
 from tfpipe.converter.building import Settings
 from tfpipe.converter.conversion import convert
@@ -28,6 +29,7 @@ _LABEL_WORDS = ("label", "class", "target", "category")
 _MAX_INFERRED_CELLS = 4096
 
 
+@checked
 def adopt(
     files: storage.PathLike | Iterable[storage.PathLike],
     output: storage.PathLike,

@@ -16,9 +16,9 @@ from tfpipe.converter.encoding import Summary, encode_chunk, keys_path
 from tfpipe.converter.layout import Rows, is_well_mixed, lay_out
 from tfpipe.converter.sources import chunks_of
 from tfpipe.converter.workspace import Workspace
-from tfpipe.errors import UserError, check_choice
+from tfpipe.errors import UserError, brief, check_choice
 from tfpipe.features.base import Places
-from tfpipe.shards.manifest import SKIPPED, File, Manifest, used_ids_file
+from tfpipe.shards.manifest import SKIPPED, File, Manifest, gaps_file, keys_file, used_ids_file
 from tfpipe.spec import Spec
 
 DEFAULT_SHARD_SIZE = "128MB"
@@ -29,7 +29,7 @@ _MAX_SHARDS = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    shard_size: int | str = DEFAULT_SHARD_SIZE
+    shard_size: float | str = DEFAULT_SHARD_SIZE
     compression: str | None = None
     on_error: str = "fail"
     workers: int | None = None
@@ -39,10 +39,12 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("compression", self.compression or "none", ("gzip", "none"))
         check_choice("on-error policy", self.on_error, ("fail", "skip"))
-        found = re.fullmatch(r"(\d+\.?\d*)\s*([kmg]i?)?b?", str(self.shard_size).strip().lower())
+        found = re.fullmatch(
+            r"(\d{1,15}(?:\.\d*)?)\s*([kmg]i?)?b?", str(self.shard_size).strip().lower()
+        )
         if not found or (size := int(float(found[1]) * _UNITS[found[2] or ""])) < 1:
-            raise UserError(f"The shard size {self.shard_size!r} is not a size such as 128MB.")
-        object.__setattr__(self, "shard_size", size)
+            raise UserError(f"The shard size {brief(self.shard_size)} is not a size such as 128MB.")
+        object.__setattr__(self, "shard_size", min(size, 2**62))
 
     @property
     def gzip(self) -> bool:
@@ -90,8 +92,18 @@ class Job:
                 self._reference(split, rows, chunks) if in_place else self._write(split, rows)
             )
             cells = rows.cells()
-            files += writing.write_indexes(split, rows, cells, placement, staged)
-            splits[split] = rows.describe(cells, placement.shards, int(placement.sizes.sum()))
+            indexes, stamp = writing.write_indexes(split, rows, cells, placement, staged)
+            files += indexes
+            for name, keys in rows.row_keys(spec, "content", "numbers").items():
+                files.append(
+                    writing.write_file(staged, keys_file(spec, split, name), [keys.tobytes()])
+                )
+            # A holdout's parts have no order in common with the source.
+            if not (split == "train" and spec.holdout) and (gaps := _gaps(split, chunks)):
+                files.append(writing.write_file(staged, gaps_file(split), gaps))
+            splits[split] = rows.describe(
+                cells, placement.shards, int(placement.sizes.sum()), stamp
+            )
         for name, bitmap in _used_ids(chunks).items():
             files.append(writing.write_file(staged, used_ids_file(spec, name), [bitmap]))
         skipped = [
@@ -142,7 +154,20 @@ class Job:
             replace(self.sources[chunks[rows.keys["chunk"][first]].origin], records=count)
             for first, count in zip(firsts, counts, strict=True)
         ]
-        return writing.Placement(shards, np.arange(len(rows)), rows.keys["size"])
+        return writing.Placement(
+            shards, np.arange(len(rows)), rows.keys["size"], rows.keys["check"]
+        )
+
+
+def _gaps(split: str, chunks: list[Summary]) -> list[bytes]:
+    lines, first = [], 0
+    for chunk in (chunk for chunk in chunks if chunk.split == split):
+        lines += [
+            json.dumps({"before": first + row, "strings": strings}).encode() + b"\n"
+            for row, strings in chunk.gaps
+        ]
+        first += chunk.rows
+    return lines
 
 
 def _used_ids(chunks: list[Summary]) -> dict[str, bytes]:

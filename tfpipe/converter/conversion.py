@@ -8,6 +8,7 @@ import pyarrow as pa
 
 import tfpipe
 from tfpipe import parallel, storage
+from tfpipe.arguments import checked
 from tfpipe.converter import workspace
 from tfpipe.converter.building import DEFAULT_SHARD_SIZE, Job, Settings
 from tfpipe.converter.sources import chunks_of, inputs_of
@@ -19,12 +20,13 @@ from tfpipe.shards.manifest import File, Manifest
 from tfpipe.spec import Spec, SpecLike, parse_spec, read_description
 
 
+@checked
 def shard(
     spec: SpecLike,
     output: storage.PathLike,
     *,
     data_dir: storage.PathLike | None = None,
-    shard_size: int | str = DEFAULT_SHARD_SIZE,
+    shard_size: float | str = DEFAULT_SHARD_SIZE,
     compression: str | None = None,
     on_error: str = "fail",
     workers: int | None = None,

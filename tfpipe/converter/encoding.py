@@ -12,11 +12,12 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import ragged, storage
+from tfpipe import hashing, ragged, storage
 from tfpipe.converter.sources import Chunk
 from tfpipe.errors import UserError
+from tfpipe.features import keys as row_keys
 from tfpipe.features.base import Encoded, Places
-from tfpipe.features.cells import Column
+from tfpipe.features.cells import MAX_CELL_BYTES, Column
 from tfpipe.features.tokens import Sequence
 from tfpipe.shards import example
 from tfpipe.spec import Spec
@@ -35,6 +36,8 @@ class Summary:
     features: list[str]
     problems: list[tuple[str, str]]
     """Place and reason, for each row that was left out."""
+    gaps: list[tuple[int, dict[str, str]]]
+    """For each such row, and each empty one: the kept rows before it, and its string features."""
     used_ids: dict[str, str]
     """For each feature of token ids, a bitmap in base 64."""
     is_verbatim: bool
@@ -59,14 +62,6 @@ def read_keys(work: str, number: int) -> pa.Table:
         return pa.ipc.open_file(file).read_all().replace_schema_metadata()
 
 
-def scramble(numbers: np.ndarray, seed: int) -> np.ndarray:
-    """SplitMix64. Unlike NumPy's generators, it will give the same bytes in every version."""
-    state = (numbers.astype(np.uint64) + np.uint64((seed << 40) % 2**64)) * 0x9E3779B97F4A7C15
-    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9
-    state = (state ^ (state >> 27)) * 0x94D049BB133111EB
-    return state ^ (state >> 31)
-
-
 def encode_chunk(
     number: int, chunk: Chunk, spec: Spec, places: Places, work: str, in_place: bool
 ) -> Summary:
@@ -79,12 +74,12 @@ def encode_chunk(
             feature.name: feature.encode([columns[name] for name in feature.columns], places)
             for feature in (chunk.features if rows else [])
         }
-        keys = _keys(encoded, rows) | _groups(spec, chunk, columns)
+        keys = _keys(encoded, rows) | _partition_keys(spec, chunk, columns)
     except UserError as error:
         raise UserError(f"{chunk.origin}: {error}") from None
     kept = np.delete(np.arange(rows), list(problems))
     fields = {name: cells for each in encoded.values() for name, cells in each.fields.items()}
-    keys["order"] = scramble(chunk.first + 1 + np.arange(rows), spec.seed)
+    keys["order"] = hashing.scramble(chunk.first + 1 + np.arange(rows), spec.seed)
     table = pa.table(keys).take(kept)
 
     if not in_place:
@@ -92,6 +87,7 @@ def encode_chunk(
     elif block.extents is not None:
         table = table.append_column("start", [block.extents[kept, 0]])
         table = table.append_column("size", [block.extents[kept, 1].astype(np.int32)])
+        table = table.append_column("check", [block.extents[kept, 2].astype(np.int32)])
     reasons = block.unreadable | {int(block.numbers[row]): why for row, why in problems.items()}
     summary = Summary(
         number=number,
@@ -99,7 +95,10 @@ def encode_chunk(
         origin=chunk.origin,
         rows=len(kept),
         features=list(encoded),
-        problems=[(f"{block.unit} {place}", reasons[place]) for place in sorted(reasons)],
+        problems=[
+            (f"{block.unit} {place}", reasons[place]) for place in sorted({*reasons} - block.empty)
+        ],
+        gaps=_gaps(chunk, columns, list(problems), kept),
         used_ids={
             name: _bitmap(fields[name].values.to_numpy())
             for name in encoded
@@ -129,18 +128,44 @@ def _keys(encoded: dict[str, Encoded], rows: int) -> dict[str, pa.Array | np.nda
             keys["length"] = np.maximum(keys["length"], each.lengths).astype(np.int32)
         if each.choices is not None:
             keys[f"choice:{name}"] = each.choices
+        if each.keys is not None:
+            keys[f"key:{name}"] = each.keys
         keys |= {f"tally:{tally}:{name}": marks for tally, marks in each.tallies.items()}
     return keys
 
 
-def _groups(spec: Spec, chunk: Chunk, columns: dict[str, Column]) -> dict[str, pa.Array]:
-    groups = {}
-    for name in (part.group_by for part in spec.partitions):
-        if name in columns and chunk.split == "train":
-            groups[f"group:{name}"] = cells = columns[name].words().dictionary_encode()
-            empty = cells.dictionary.index("").as_py()
-            columns[name].reject(cells.indices.to_numpy() == empty, "but `group_by` needs a value.")
-    return groups
+def _partition_keys(spec: Spec, chunk: Chunk, columns: dict[str, Column]) -> dict[str, np.ndarray]:
+    """Of `group_by` columns, and of string features, which tell apart rows that are else alike."""
+    if not (spec.partitions and chunk.split == "train" and len(chunk.block.numbers)):
+        return {}
+    keys = {
+        f"key:{feature.name}": row_keys.of_bytes(columns[feature.columns[0]].raw().to_pylist())
+        for feature in chunk.features
+        if feature.role == "name"
+    }
+    for name in filter(None, (part.group_by for part in spec.partitions)):
+        cells = columns[name].words().cast(pa.large_binary()).dictionary_encode()
+        named = row_keys.of_bytes(cells.dictionary.to_pylist())[cells.indices.to_numpy()]
+        columns[name].reject(named == row_keys.EMPTY, "but `group_by` needs a value.")
+        keys[f"group:{name}"] = named
+    return keys
+
+
+def _gaps(
+    chunk: Chunk, columns: dict[str, Column], rejected: list[int], kept: np.ndarray
+) -> list[tuple[int, dict[str, str]]]:
+    block = chunk.block
+    dropped = np.setdiff1d(list(block.empty), block.numbers).tolist() if block.empty else []
+    strings: dict[int, dict[str, str]] = {place: {} for place in (*block.unreadable, *dropped)}
+    for feature in chunk.features if rejected else []:
+        cells = columns[feature.columns[0]].raw() if feature.role == "name" else None
+        for row in rejected:
+            own = strings.setdefault(int(block.numbers[row]), {})
+            if cells is not None and len(cell := cells[row].as_py()) <= MAX_CELL_BYTES:
+                own[feature.name] = cell.decode(errors="backslashreplace")
+    places = sorted(strings)
+    before = np.searchsorted(block.numbers[kept], places).tolist()
+    return [(rows, strings[place]) for rows, place in zip(before, places, strict=True)]
 
 
 def _store_entries(

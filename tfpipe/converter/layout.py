@@ -7,9 +7,11 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import ragged
+from tfpipe import hashing, ragged
 from tfpipe.converter import partition
 from tfpipe.converter.encoding import Summary, read_keys
+from tfpipe.converter.grouping import Groups, find_groups
+from tfpipe.converter.partition import Strata
 from tfpipe.errors import UserError
 from tfpipe.features.classes import Categorical
 from tfpipe.shards import index
@@ -34,6 +36,10 @@ class Labels:
 
     def strata(self) -> np.ndarray:
         return np.array(self.feature.strata(self.members, self.class_counts()))[self.codes]
+
+    def keyed_strata(self) -> Strata:
+        names = [name.encode() for name in (*self.feature.names, "")]
+        return Strata(self.strata(), hashing.fingerprints(names))
 
     def _sizes(self) -> list[int]:
         return list(map(len, self.members))
@@ -66,12 +72,27 @@ class Rows:
         strata = [each.strata() for each in self.labels.values()]
         return partition.combine([*strata, self.folds()], len(self)).astype(np.int32)
 
-    def strata_and_groups(self, part: Partition) -> tuple[np.ndarray, np.ndarray]:
-        strata = [self.labels[name].strata() for name in part.stratify]
-        groups = self.keys[f"group:{part.group_by}"] if part.group_by else np.arange(len(self))
-        return partition.combine(strata, len(self)), partition.combine([groups], len(self))
+    def row_keys(self, spec: Spec, *roles: str) -> dict[str, np.ndarray]:
+        names = (name for name in self.features if spec.features[name].role in roles)
+        return {name: self.keys[f"key:{name}"] for name in names}
 
-    def describe(self, cells: np.ndarray, shards: list[File], record_bytes: int) -> Split:
+    def strata_and_groups(self, spec: Spec, part: Partition) -> tuple[list[Strata], Groups]:
+        strata = {name: each.keyed_strata() for name, each in self.labels.items()}
+        contents, numbers, names = (
+            list(self.row_keys(spec, role).values()) for role in ("content", "numbers", "name")
+        )
+        groups = find_groups(
+            self.keys.get(f"group:{spec.group_column(part)}"),
+            contents,
+            numbers,
+            [*names, *(each.keys[each.of_row] for each in strata.values())],
+            part.split_copies,
+        )
+        return [strata[name] for name in part.stratify], groups
+
+    def describe(
+        self, cells: np.ndarray, shards: list[File], record_bytes: int, stamp: str
+    ) -> Split:
         example_of_cell = np.zeros(cells.max() + 1, np.int64)
         example_of_cell[cells] = np.arange(len(self))
         histogram = np.bincount(self.keys["length"])
@@ -93,6 +114,7 @@ class Rows:
             lengths=np.flatnonzero(histogram).tolist(),
             length_counts=histogram[histogram > 0].tolist(),
             tallies=tallies,
+            stamp=stamp,
         )
 
 
@@ -133,8 +155,7 @@ def _read_split(work: str, split: str, chunks: list[Summary]) -> tuple[Rows, dic
         # Coded again, by first use: that drops the values of skipped rows.
         used = column.indices.dictionary_encode()
         keys[name] = used.indices.to_numpy()
-        if name.startswith("choice:"):
-            choices[name.partition(":")[2]] = column.dictionary.take(used.dictionary).to_pylist()
+        choices[name.partition(":")[2]] = column.dictionary.take(used.dictionary).to_pylist()
     return Rows(chunks[0].features, keys, {}), choices
 
 
@@ -151,12 +172,12 @@ def _labels(spec: Spec, name: str, choices: list[str], rows: Rows) -> Labels:
 def _divide(spec: Spec, split: str, rows: Rows) -> dict[str, Rows]:
     parts = {split: rows}
     if split == "train" and spec.holdout:
-        carved = partition.hold_out(spec.holdout, *rows.strata_and_groups(spec.holdout))
+        carved = partition.hold_out(spec.holdout, *rows.strata_and_groups(spec, spec.holdout))
         parts = {name: rows.take(numbers) for name, numbers in carved.items()}
     if split == "train" and spec.folds:
         train = parts["train"]
         train.keys["fold"] = partition.assign_folds(
-            spec.folds, *train.strata_and_groups(spec.folds)
+            spec.folds, *train.strata_and_groups(spec, spec.folds), bool(spec.holdout)
         )
     return parts
 

@@ -1,10 +1,34 @@
-"""Holdouts and folds: which part each row of the training split goes to."""
+"""Holdouts and folds: which part each row of the training split goes to.
+
+Each group gets a place from 0 to 1 by the hash of its key, so an edit elsewhere leaves it be.
+Each stratum's groups are then eased towards even spacing, and the line is cut into stretches that
+hold the rows asked for.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from tfpipe.converter.encoding import scramble
+from tfpipe import hashing
+from tfpipe.converter.grouping import Groups
 from tfpipe.errors import UserError
+from tfpipe.features import keys as row_keys
 from tfpipe.spec import Folds, Holdout
+
+# A part may miss its size by this share before groups are passed over or swapped.
+_SLACK = 0.019
+_MOST_SWAPS = 8
+# Even strata cost stability. Dropping `_EDIT` of the rows may move this share of the others on
+# their account: less for folds that a holdout's own moves disturb, and a few rows in any case.
+_EDIT, _MOVES, _MOVES_BELOW_A_HOLDOUT, _MOVES_ROWS = 0.01, 0.006, 0.003, 5
+
+
+class Strata(NamedTuple):
+    """Of one label feature."""
+
+    of_row: np.ndarray
+    keys: np.ndarray
+    """A hash of each class's name, which stays when other classes come and go."""
 
 
 def combine(columns: list[np.ndarray], rows: int) -> np.ndarray:
@@ -19,46 +43,143 @@ def combine(columns: list[np.ndarray], rows: int) -> np.ndarray:
     return codes
 
 
-def _positions(strata: np.ndarray, groups: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Lays each stratum's groups along 0 to 1 in random order, each as long as its rows.
-
-    Returns each row's group's midpoint and stratum. A group of mixed rows counts as its rarest.
-    """
-    rarity = np.argsort(np.argsort(np.bincount(strata), kind="stable"))
-    sizes = np.bincount(groups)
-    stratum = np.full(len(sizes), len(rarity) - 1)
-    np.minimum.at(stratum, groups, rarity[strata])
-    order = np.lexsort((scramble(np.arange(1, len(sizes) + 1), seed), stratum))
-    totals = np.bincount(stratum, sizes, len(rarity))
-    before = (np.cumsum(totals) - totals)[stratum[order]]
-    middles = np.empty(len(sizes))
-    middles[order] = (np.cumsum(sizes[order]) - sizes[order] / 2 - before) / totals[stratum[order]]
-    return middles[groups], stratum[groups]
-
-
-def hold_out(holdout: Holdout, strata: np.ndarray, groups: np.ndarray) -> dict[str, np.ndarray]:
+def hold_out(holdout: Holdout, labels: list[Strata], groups: Groups) -> dict[str, np.ndarray]:
     """The rows of `train` and of each carved split."""
-    # Each use of the hash has its own seed, or held-out rows would be the first ones stored.
-    middles, _ = _positions(strata, groups, 3 * holdout.seed + 1001)
+    sizes, count = np.bincount(groups.of_row), len(holdout.shares)
+    if len(sizes) <= count:
+        raise _too_few("holdout", groups, count + 1)
+    cuts = np.cumsum(list(holdout.shares.values()))
+    order = _line_up(labels, groups, 3 * holdout.seed + 1001, cuts, _MOVES)
+    parts = np.full(len(sizes), count)
+    for number, share in enumerate(holdout.shares.values()):
+        wanted = share * sizes.sum()
+        taken = _fill(sizes[order], wanted, _SLACK * wanted, spare=count - number)
+        parts[order[taken]], order = number, order[~taken]
     names = [*holdout.shares, "train"]
-    parts = np.searchsorted(np.cumsum(list(holdout.shares.values())), middles, side="right")
-    rows = {name: np.flatnonzero(parts == number) for number, name in enumerate(names)}
-    for name in names:
-        if not len(rows[name]):
-            raise UserError(
-                f"`holdout` leaves the split {name!r} empty: {len(groups):,} rows in "
-                f"{groups.max() + 1:,} groups and {strata.max() + 1:,} strata are too few."
-            )
+    rows = {name: np.flatnonzero(parts[groups.of_row] == n) for n, name in enumerate(names)}
     return {"train": rows.pop("train"), **rows}
 
 
-def assign_folds(folds: Folds, strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    middles, stratum = _positions(strata, groups, 3 * folds.seed + 1002)
-    # Turned by the stratum, so that small strata do not all land in the same folds.
-    assigned = ((middles * folds.count).astype(np.int64) + stratum) % folds.count
-    if not np.bincount(assigned, minlength=folds.count).all():
-        raise UserError(
-            f"`folds` leaves a fold empty: {groups.max() + 1:,} groups in "
-            f"{strata.max() + 1:,} strata are too few for {folds.count} folds."
-        )
-    return assigned
+def assign_folds(
+    folds: Folds, labels: list[Strata], groups: Groups, follows_holdout: bool
+) -> np.ndarray:
+    sizes, left = np.bincount(groups.of_row), folds.count
+    if len(sizes) < left:
+        raise _too_few("folds", groups, left)
+    moves = _MOVES_BELOW_A_HOLDOUT if follows_holdout else _MOVES
+    order = _line_up(labels, groups, 3 * folds.seed + 1002, np.arange(1, left) / left, moves)
+    parts = np.empty(len(sizes), np.int64)
+    # A group that is larger than a fold is a fold by itself.
+    while left > 1 and sizes[order].max() > sizes[order].sum() / left:
+        left, largest = left - 1, sizes[order].argmax()
+        parts[order[largest]], order = left, np.delete(order, largest)
+    fair = sizes[order].sum() / left
+    for number in range(left - 1):
+        wanted = sizes[order].sum() / (left - number)
+        taken = _fill(sizes[order], wanted, _SLACK * fair - abs(wanted - fair), left - number - 1)
+        parts[order[taken]], order = number, order[~taken]
+    parts[order] = left - 1
+    return parts[groups.of_row]
+
+
+def _too_few(option: str, groups: Groups, parts: int) -> UserError:
+    return UserError(
+        f"`{option}` needs {parts:,} parts, but the {len(groups.of_row):,} rows form only "
+        f"{len(groups.keys):,} groups. Rows stay together if they share a `group_by` value or, "
+        "unless `split_copies` is set, a text or picture."
+    )
+
+
+def _line_up(
+    labels: list[Strata], groups: Groups, seed: int, cuts: np.ndarray, moves: float
+) -> np.ndarray:
+    """The groups in the order of their places."""
+    places = hashing.scramble(groups.keys, seed) / 2.0**64
+    sizes = np.bincount(groups.of_row)
+    allowance = max(moves * sizes.sum(), _MOVES_ROWS)
+    # The first label again by itself, so that it is even however small the others cut its strata.
+    levels = [(labels, 0.6), (labels[:1], 0.5)] if len(labels) > 1 else [(labels, 1)]
+    for columns, share in levels if labels else []:
+        strata, keys = _group_strata(columns, groups)
+        even = _even_places(places, sizes, strata, hashing.scramble(keys, seed) / 2.0**64)
+        firmness = _firmness(np.bincount(strata, sizes), cuts, share * allowance)
+        places += firmness[strata] * (even - places)
+    return np.argsort(places)
+
+
+def _group_strata(labels: list[Strata], groups: Groups) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's stratum, and each stratum's key. Mixed groups go by their rarest rows."""
+    strata = combine([each.of_row for each in labels], len(groups.of_row))
+    counts = np.bincount(strata)
+    example = np.empty(len(counts), np.int64)
+    example[strata] = np.arange(len(strata))
+    keys = row_keys.joint([each.keys[each.of_row[example]] for each in labels])
+    # Coarse, so that an edit seldom changes which of two strata is the rarer.
+    by_rarity = np.argsort(np.floor(np.log(counts / len(strata))), kind="stable")
+    ranks, rarest = np.argsort(by_rarity)[strata], np.full(len(groups.keys), len(counts))
+    np.minimum.at(rarest, groups.of_row, ranks)
+    is_mixed = np.bincount(groups.of_row, ranks != rarest[groups.of_row]) > 0
+    return 2 * rarest + is_mixed, np.repeat(keys[by_rarity], 2)
+
+
+def _even_places(
+    places: np.ndarray, sizes: np.ndarray, strata: np.ndarray, offsets: np.ndarray
+) -> np.ndarray:
+    """Each stratum's groups, evenly spaced. Its offset decides which way its shares are rounded.
+
+    Two rows with the offset 0.1 get 0.05 and 0.55, so a 10% holdout takes one; with 0.6, none.
+    """
+    order = np.argsort(strata + places / 2)
+    totals, own = np.bincount(strata, sizes), strata[order]
+    ends = np.cumsum(sizes[order]) - (np.cumsum(totals) - totals)[own]
+    even = np.empty(len(places))
+    even[order] = (ends - sizes[order] * (1 - offsets[own])) / totals[own]
+    return even
+
+
+def _firmness(rows: np.ndarray, cuts: np.ndarray, allowance: float) -> np.ndarray:
+    """How much of the way to even each stratum goes, given its rows: all of it, as a rule.
+
+    A row dropped from an even stratum pushes another over the cut c with the chance 2c(1 - c);
+    many such pushes partly cancel. If all strata's exceed the allowance, they share it equally.
+    """
+    spread, dropped = cuts * (1 - cuts), np.maximum(rows, 1) * _EDIT
+    moves = np.minimum(2 * spread.sum() * dropped, 0.8 * np.sqrt(spread).sum() * np.sqrt(dropped))
+    ascending = np.sort(moves)
+    unspent = allowance - (np.cumsum(ascending) - ascending)
+    return np.minimum(1, np.max(unspent / np.arange(len(rows), 0, -1)) / moves)
+
+
+def _fill(sizes: np.ndarray, wanted: float, slack: float, spare: int) -> np.ndarray:
+    """Marks groups, from the first on, that hold `wanted` rows: at least one, and `spare` stay."""
+    taken, slack = np.zeros(len(sizes), bool), max(slack, 0.5)
+    fitting, lacking = np.arange(len(sizes) - spare), wanted
+    while len(fitting := fitting[sizes[fitting] <= lacking + slack]):
+        ends = np.cumsum(sizes[fitting])
+        # A group is taken if most of it is wanted, and the rest is within the slack.
+        count = max(1, int(np.sum(ends - np.minimum(sizes[fitting] / 2, slack) <= lacking)))
+        taken[fitting[:count]], fitting = True, fitting[count:]
+        if (lacking := lacking - ends[count - 1]) <= slack:
+            break
+    if not taken.any():
+        taken[sizes.argmin()] = True
+    for _ in range(_MOST_SWAPS):
+        if not _swap(sizes, taken, wanted - sizes[taken].sum(), slack):
+            break
+    return taken
+
+
+def _swap(sizes: np.ndarray, taken: np.ndarray, lacking: float, slack: float) -> bool:
+    """Exchanges the two groups that best make up what is lacking, if any do."""
+    if abs(lacking) <= slack:
+        return False
+    inside, outside = np.flatnonzero(taken)[::-1], np.flatnonzero(~taken)
+    # Of groups of one size, the nearest to the cut.
+    inside, outside = (each[np.unique(sizes[each], True)[1]] for each in (inside, outside))
+    misses = np.abs(lacking + sizes[inside][:, None] - sizes[outside])
+    if misses.min() >= abs(lacking):
+        return False
+    apart = np.where(misses <= max(slack, misses.min()), np.abs(outside - inside[:, None]), np.inf)
+    leaving, joining = np.unravel_index(apart.argmin(), apart.shape)
+    taken[inside[leaving]], taken[outside[joining]] = False, True
+    return True

@@ -1,5 +1,6 @@
 """A spec's sources -> chunks of rows with the columns that its features read."""
 
+import math
 import posixpath
 import re
 import zipfile
@@ -7,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -136,9 +138,9 @@ def _blocks(each: Input, needed: list[str]) -> Iterator[Block]:
     is_empty = True
     for block in each.read({*needed, *source.rename, *fields}):
         rows = len(block.numbers)
-        if not rows and not block.unreadable:
+        if not (rows or block.unreadable or block.empty):
             continue
-        is_empty = False
+        is_empty = is_empty and not (rows or block.unreadable)
         columns = {
             name: cells for name, cells in block.columns.items() if name not in source.rename
         }
@@ -217,12 +219,15 @@ def _by_file_size(
                 stamps[row] += info.size, info.mtime_ns or 0
     load = np.maximum(stamps[:, 0], _FILE_BYTES_PER_CHUNK // _FILES_PER_CHUNK)
     cuts = np.flatnonzero(np.diff((np.cumsum(load) - load) // _FILE_BYTES_PER_CHUNK)) + 1
-    for part in np.split(np.arange(rows), cuts):
+    # A row that is left out goes with the part that holds the row before it.
+    bounds = [0, *block.numbers[cuts].tolist(), math.inf]
+    for part, (low, high) in zip(np.split(np.arange(rows), cuts), pairwise(bounds), strict=True):
         piece = replace(
             block,
             columns={name: cells.take(part) for name, cells in block.columns.items()},
             numbers=block.numbers[part],
-            unreadable={} if part[0] else block.unreadable,
+            unreadable={n: why for n, why in block.unreadable.items() if low <= n < high},
             extents=None if block.extents is None else block.extents[part],
+            empty=frozenset(n for n in block.empty if low <= n < high),
         )
         yield piece, stamps[part]

@@ -53,6 +53,9 @@ class Workspace:
                 raise UserError(f"{taken} is in the way, and is not tfpipe's. Move it away.")
         storage.write(storage.join(self.staged, FINGERPRINT), self.fingerprint.encode())
         storage.write(storage.join(self.staged, MANIFEST), manifest.to_json())
+        if current:  # The old dataset goes next, so the new one must be on the disk.
+            for name in storage.files_below(self.staged):
+                storage.sync(storage.join(self.staged, name))
         self.swap()
 
     def swap(self) -> None:
@@ -62,7 +65,8 @@ class Workspace:
         if storage.exists(retired):
             listed = {file.path for file in Manifest.read(self.work).all_files()}
             # Matched against the folder, so that no manifest can name a file outside it.
-            for name in listed.intersection(storage.files_below(self.folder)):
+            present = storage.entries(self.folder, recursive=True)
+            for name in listed.intersection(name for name in present if present[name].is_file):
                 storage.remove(storage.join(self.folder, name))
             storage.remove(retired)
         names = [name for name in storage.files_below(self.staged) if not storage.is_partial(name)]

@@ -30,6 +30,7 @@ class Placement:
     shards: list[File]
     row_ids: np.ndarray
     sizes: np.ndarray
+    checks: np.ndarray
 
 
 def write_file(folder: str, name: str, pieces: Iterable, count: int | None = None) -> File:
@@ -76,7 +77,8 @@ def write_shards(
         )
         for number, row_ids in enumerate(parts)
     )
-    return Placement(list(run(tasks)), order, sizes)
+    shards, checks = zip(*run(tasks), strict=True)
+    return Placement(list(shards), order, sizes, np.concatenate(checks))
 
 
 def _equal_parts(items: np.ndarray, sizes: np.ndarray, part_bytes: int) -> list[np.ndarray]:
@@ -88,21 +90,28 @@ def _equal_parts(items: np.ndarray, sizes: np.ndarray, part_bytes: int) -> list[
 
 def _write_shard(
     work: str, staged: str, name: str, keys: dict[str, np.ndarray], late_entries: pa.Array
-) -> File:
-    receipt = storage.join(work, f"{name}.json")
+) -> tuple[File, np.ndarray]:
+    """The file, and the check of each of its records."""
+    receipt = storage.join(work, f"{name}.receipt")
     if storage.exists(receipt):
-        return File(**json.loads(storage.read(receipt)))
+        described, _, stored = storage.read(receipt).partition(b"\n")
+        return File(**json.loads(described)), np.frombuffer(stored, np.int32)
     by_chunk = np.argsort(keys["chunk"], kind="stable")
     groups = np.split(by_chunk, np.flatnonzero(np.diff(keys["chunk"][by_chunk])) + 1)
     entries = pa.concat_arrays([_read_entries(work, keys, group) for group in groups])
     places = np.argsort(by_chunk)
-    pieces = (
-        records.frame(example.examples(entries.take(places[part]), late_entries.take(part)))
-        for part in _equal_parts(np.arange(len(places)), keys["size"] + 64, _PIECE_BYTES)
-    )
+    checks = np.empty(len(places), np.int32)
+
+    def framed(part: np.ndarray) -> np.ndarray:
+        examples = example.examples(entries.take(places[part]), late_entries.take(part))
+        contents = examples.to_pylist()
+        checks[part] = index.checks_of(contents)
+        return records.frame(examples, contents)
+
+    pieces = map(framed, _equal_parts(np.arange(len(places)), keys["size"] + 64, _PIECE_BYTES))
     file = write_file(staged, name, _gzip(pieces) if name.endswith(".gz") else pieces, len(places))
-    storage.write(receipt, storage.to_json(asdict(file)))
-    return file
+    storage.write(receipt, json.dumps(asdict(file)).encode() + b"\n" + checks.tobytes())
+    return file, checks
 
 
 def _read_entries(work: str, keys: dict[str, np.ndarray], rows: np.ndarray) -> pa.Array:
@@ -122,7 +131,8 @@ def _gzip(pieces: Iterable) -> Iterator[bytes]:
 
 def write_indexes(
     split: str, rows: Rows, cells: np.ndarray, placement: Placement, folder: str
-) -> list[File]:
+) -> tuple[list[File], str]:
+    """The two files, and their stamp."""
     counts = np.array([file.records for file in placement.shards])
     firsts = ragged.offsets_of(counts)[:-1]
     starts = ragged.offsets_of(placement.sizes)[:-1]
@@ -135,12 +145,19 @@ def write_indexes(
         "length": rows.keys["length"][row_ids],
         "cell": cells[row_ids],
         "row_id": row_ids,
+        "check": placement.checks,
     }
-    return [
+    folds = rows.folds()[row_ids]
+    digest = hashlib.sha256("".join(file.sha256 for file in placement.shards).encode())
+    for values in (columns["length"], columns["cell"], folds):
+        digest.update(values.astype("<i4").data)
+    pages = index.Pages(digest.digest()[: index.STAMP_BYTES])
+    files = [
         write_file(
             folder,
             index.file_name(split, by_cell),
-            index.pages(columns, np.argsort(groups, kind="stable")),
+            pages.write(columns, np.argsort(groups, kind="stable")),
         )
-        for by_cell, groups in ((False, rows.folds()[row_ids]), (True, columns["cell"]))
+        for by_cell, groups in ((False, folds), (True, columns["cell"]))
     ]
+    return files, pages.stamp.hex()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +34,8 @@ class Encoded:
     """Labels as text. They become class numbers once all splits have been read."""
     tallies: dict[str, np.ndarray] = field(default_factory=dict)
     """Per-row flags, which the manifest counts."""
+    keys: np.ndarray | None = None
+    """See `keys.py`. Only for content and numbers."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Feature:
     kind: ClassVar[str]
     max_columns: ClassVar[float] = 1
     reads_files: ClassVar[bool] = False
+    role: ClassVar[Literal["content", "numbers", "name", "class"]]
+    """What it says of a row. Rows with the same content are copies of each other."""
 
     name: str
     columns: tuple[str, ...]

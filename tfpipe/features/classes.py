@@ -34,11 +34,15 @@ def _folded(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Categorical(Feature):
+    role = "class"
+
     classes: tuple[str, ...] | None = None
     threshold: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.threshold is not None and not abs(self.threshold) <= np.finfo(np.float32).max:
+            raise UserError(f"`threshold` must be a finite number, not {self.threshold}.")
         repeated = [key for key, n in Counter(map(canonical, self.names)).items() if n > 1]
         if repeated:
             raise UserError(f"`classes` lists {listing(repeated)} more than once.")

@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tfpipe.errors import UserError, check_at_least
+from tfpipe.errors import UserError, check_range
 from tfpipe.features.picture import Picture, Stored, Unusable, check_pixels
 
 _PNG_FILTER_UP = 2
+_MOST_UNITS = 10**12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +23,8 @@ class Window:
     width: float
 
     def __post_init__(self) -> None:
-        check_at_least(2, width=self.width)
+        check_range(-_MOST_UNITS, _MOST_UNITS, level=self.level)
+        check_range(2, _MOST_UNITS, width=self.width)
 
     def apply(self, units: np.ndarray) -> np.ndarray:
         """DICOM's linear window (PS3.3 C.11.2.1.2), from 0 to 1."""

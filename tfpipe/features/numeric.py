@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from tfpipe import ragged
+from tfpipe import limits, ragged
 from tfpipe.errors import UserError
+from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
 
@@ -16,6 +17,7 @@ from tfpipe.features.cells import Column
 class Array(Feature):
     kind: ClassVar[str] = "array"
     max_columns: ClassVar[float] = math.inf
+    role = "numbers"
 
     dtype: Literal["float32", "int32", "int64", "uint8"] = "float32"
     shape: tuple[int, ...] | None = None
@@ -26,6 +28,8 @@ class Array(Feature):
         super().__post_init__()
         if self.shape and min(self.shape) < 1:
             raise UserError(f"`shape` needs sizes of 1 or more, not {list(self.shape)}.")
+        if self.size > limits.ROW_VALUES:
+            raise UserError(f"`shape` may hold up to {limits.ROW_VALUES:,} values.")
         try:
             self._fill()
         except (ValueError, OverflowError):
@@ -60,7 +64,10 @@ class Array(Feature):
             (counts != 0) & (counts != self.size),
             f"but the shape {list(self.shape or ())} needs {self.size} values.",
         )
-        return Encoded({self.name: ragged.lists(values, counts)})
+        return Encoded(
+            {self.name: ragged.lists(values, counts)},
+            keys=keys.of_numbers(values, counts, distinctive_from=math.inf),
+        )
 
     def outputs(self) -> list[str]:
         return [self.name] if self.missing is None else [self.name, f"{self.name}/present"]

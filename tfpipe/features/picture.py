@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from tfpipe import ragged, storage
 from tfpipe.errors import UserError, require_extra
+from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
 
@@ -53,6 +54,7 @@ def check_pixels(height: int, width: int) -> None:
 @dataclass(frozen=True, kw_only=True)
 class Picture(Feature):
     reads_files: ClassVar[bool] = True
+    role = "content"
     library: ClassVar[str]
 
     size: tuple[int, ...] | None = None
@@ -95,10 +97,12 @@ class Picture(Feature):
 
     def encode(self, columns: list[Column], places: Places) -> Encoded:
         require_extra("vision", self.library)
-        stored = []
+        stored, row_keys = [], np.zeros(len(columns[0].cells), np.uint64)
         for row, cell in enumerate(file_cells(columns[0])):
             try:
-                stored.append(self.to_stored(_content(cell, places.data)))
+                content = _content(cell, places.data)
+                (row_keys[row],) = keys.of_bytes([content])
+                stored.append(self.to_stored(content))
             except Unusable as reason:
                 columns[0].reject([row], f"which {reason}.", limit=_MAX_PATH_BYTES)
                 stored.append(Stored(b""))
@@ -107,7 +111,8 @@ class Picture(Feature):
         orientations = np.array([each.orientation for each in stored])
         turned = orientations != 1
         fields[self._orientation] = ragged.lists(orientations[turned], turned)
-        return Encoded(fields, tallies={"webp": np.array([each.is_webp for each in stored])})
+        is_webp = np.array([each.is_webp for each in stored])
+        return Encoded(fields, tallies={"webp": is_webp}, keys=row_keys)
 
     def fields(self) -> dict[str, Any]:
         import tensorflow as tf
@@ -161,6 +166,8 @@ def _content(cell: bytes, data: str) -> bytes:
         return cell
     info = storage.info(path)
     if not info.is_file:
+        if os.path.islink(path):
+            raise Unusable(f"is a link to {os.readlink(path)!r}, where there is no file")
         raise Unusable(f"names no file (looked for {path!r})")
     if info.size > MAX_FILE_BYTES:
         raise Unusable(f"is over the limit of {MAX_FILE_BYTES >> 20} MB for one file")

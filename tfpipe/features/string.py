@@ -11,6 +11,7 @@ from tfpipe.features.cells import Column
 @dataclass(frozen=True, kw_only=True)
 class String(Feature):
     kind: ClassVar[str] = "string"
+    role = "name"
 
     dtype: Literal["string", "bytes"] = "string"
     """`bytes` need not be UTF-8."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from tfpipe import ragged, storage
 from tfpipe.errors import UserError
+from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Places
 from tfpipe.features.cells import Column
 from tfpipe.features.tokens import Sequence
@@ -55,12 +56,16 @@ class Text(Sequence):
         assert self.stored_in is not None
         assert self.max_length is not None
         encoder = open_encoder(storage.join(places.assets, self.stored_in))
-        result = encoder([column.text() for column in columns], self.max_length, self.truncate)
+        texts = [column.text() for column in columns]
+        result = encoder(texts, self.max_length, self.truncate)
         fields = {self.name: result.ids}
         if result.type_ids is not None:
             fields[self._types] = result.type_ids
         return Encoded(
-            fields, lengths=ragged.lengths_of(result.ids), tallies={"truncated": result.truncated}
+            fields,
+            lengths=ragged.lengths_of(result.ids),
+            tallies={"truncated": result.truncated},
+            keys=keys.joint([keys.of_text(each) for each in texts]),
         )
 
     def fields(self) -> dict[str, Any]:

@@ -5,22 +5,28 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tfpipe import ragged
-from tfpipe.errors import check_at_least
+from tfpipe import limits, ragged
+from tfpipe.errors import check_range
+from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
+
+_DISTINCTIVE_IDS = 10
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sequence(Feature):
     """A kind whose rows differ in length."""
 
+    role = "content"
+
     pad_id: int = 0
     max_length: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_at_least(1, max_length=self.max_length)
+        check_range(1, limits.ROW_VALUES, max_length=self.max_length)
+        check_range(-(2**31), 2**31 - 1, pad_id=self.pad_id)
 
     def fields(self) -> dict[str, Any]:
         import tensorflow as tf
@@ -51,6 +57,7 @@ class Tokens(Sequence):
             {self.name: ragged.lists(values[ragged.ranges(starts, kept)], kept)},
             lengths=np.minimum(lengths, limit),
             tallies={"truncated": lengths > limit},
+            keys=keys.of_numbers(values[ragged.ranges(starts, lengths)], lengths, _DISTINCTIVE_IDS),
         )
 
     def decode(self, batch: Decoding) -> dict[str, Any]:

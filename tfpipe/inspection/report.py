@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tfpipe import storage
+from tfpipe.arguments import checked
 from tfpipe.errors import UserError, brief
 from tfpipe.features.classes import Categorical
 from tfpipe.features.picture import Picture
@@ -22,8 +23,11 @@ _SAMPLE_ROWS = 3
 _CLASSES_SHOWN = 30
 
 
+@checked
 def inspect(shards: storage.PathLike, *, plot: storage.PathLike | None = None) -> dict[str, Any]:
     """Each split's size, classes, lengths and first rows. `plot` names a PNG file to draw."""
+    if plot is not None and not storage.as_path(plot).lower().endswith(".png"):
+        raise UserError(f"The plot is a PNG picture, but {plot} does not end in .png.")
     folder = storage.absolute(shards)
     manifest = Manifest.read(folder)
     decoders = {

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from tfpipe.errors import UserError, check_choice
+from tfpipe.features.picture import Picture
 
 Change = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 Augment = bool | str | Change | Sequence[str | Change] | None
 
 _CROP = "crop"
-_DEFAULT = (_CROP, "flip")
 
 
 def _rotate(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
@@ -49,10 +49,18 @@ class Augmenter:
         return tf.map_fn(change_one, (images, seeds), fn_output_signature=signature)
 
 
-def make_augmenter(augment: Augment) -> Augmenter:
+def make_augmenter(augment: Augment, pictures: list[Picture]) -> Augmenter:
+    if augment and not pictures:
+        raise UserError("`augment` changes pictures, but no image or dicom feature is read.")
+    has_crop = any(picture.crop for picture in pictures)
     if augment is None or isinstance(augment, bool):
-        augment = _DEFAULT if augment else ()
+        augment = [_CROP] * has_crop + ["flip"] if augment else ()
     steps = [augment] if isinstance(augment, str) or callable(augment) else list(augment)
+    if _CROP in steps and not has_crop:
+        raise UserError(
+            f"Augmenting by crop moves the feature's `crop`, but {pictures[0].name!r} has none. "
+            "Give it one in the spec, such as `size: 256, crop: 224`, or leave crop out."
+        )
     changes: list[Change] = []
     for step in steps:
         if not isinstance(step, str):

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import ragged
-from tfpipe.errors import UserError, check_at_least, check_choice, listing
+from tfpipe import limits, ragged
+from tfpipe.arguments import check_types
+from tfpipe.errors import UserError, check_choice, check_range, listing
 from tfpipe.features.classes import Categorical
 from tfpipe.features.multilabel import Multilabel
 from tfpipe.shards.manifest import Split
@@ -20,6 +21,7 @@ NO_LABEL = "(none)"
 # Quotas are whole numbers, so they follow a cycle of epochs whose mean is the exact share.
 _CYCLE_EPOCHS = 120
 _MAX_TABLE_ENTRIES = 1 << 17
+_MOST_RAMP_EPOCHS = 1000
 _ROUNDING = 1e-9
 
 
@@ -44,13 +46,14 @@ class Balance:
     ramp_epochs: int = 0
 
     def __post_init__(self) -> None:
+        check_types(Balance, vars(self))
         if not self.features:
             raise UserError("`balance` names no feature.")
         if self.shares is not None and self.temperature is not None:
             raise UserError("Give `shares` or `temperature`, not both.")
-        check_at_least(0.01, temperature=self.temperature)
-        check_at_least(1, max_repeats=self.max_repeats)
-        check_at_least(0, ramp_epochs=self.ramp_epochs)
+        check_range(0.01, math.inf, temperature=self.temperature)
+        check_range(1, limits.STEPS, max_repeats=self.max_repeats)
+        check_range(0, _MOST_RAMP_EPOCHS, ramp_epochs=self.ramp_epochs)
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -167,16 +170,16 @@ def _quotas(counts: np.ndarray, weights: np.ndarray, balance: Balance) -> np.nda
     return np.concatenate([*ramp, _whole(target, rows, cycle)])
 
 
-def _capped(weights: np.ndarray, limits: np.ndarray, rows: int) -> np.ndarray:
+def _capped(weights: np.ndarray, most: np.ndarray, rows: int) -> np.ndarray:
     """`rows` shared by weight; what a class may not take goes to the others."""
-    if limits[weights > 0].sum() < rows:
+    if most[weights > 0].sum() < rows:
         raise UserError("`max_repeats` is too low to fill an epoch from the classes in `shares`.")
     full = np.zeros(len(weights), bool)
     while True:
         free = np.where(full, 0, weights)
-        draws = np.where(full, limits, (rows - limits[full].sum()) * free / free.sum())
-        if not (over := draws > limits + _ROUNDING * rows).any():
-            return np.minimum(draws, limits)
+        draws = np.where(full, most, (rows - most[full].sum()) * free / free.sum())
+        if not (over := draws > most + _ROUNDING * rows).any():
+            return np.minimum(draws, most)
         full |= over
 
 

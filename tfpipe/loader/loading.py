@@ -5,17 +5,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpipe import storage
-from tfpipe.errors import UserError, check_at_least
+from tfpipe import limits, storage
+from tfpipe.arguments import checked
+from tfpipe.errors import UserError, check_range
 from tfpipe.loader.augmenting import Augment
 from tfpipe.loader.balance import Balance
 from tfpipe.loader.drawing import Randomness
+from tfpipe.loader.opening import Shards
 from tfpipe.loader.plan import Buckets
 from tfpipe.loader.reading import plain
 from tfpipe.loader.selection import Selection
-from tfpipe.loader.stream import EXAMPLES_DECODED_TOGETHER, Host, open_stream
+from tfpipe.loader.stream import EXAMPLES_DECODED_TOGETHER, Epochs, Host, open_stream
 
 
+@checked
 def load(
     shards: storage.PathLike,
     split: str = "train",
@@ -26,7 +29,7 @@ def load(
     buckets: Buckets = "auto",
     shuffle: bool = True,
     seed: int = 0,
-    epochs: int | None = 1,
+    epochs: Epochs = "next",
     start_step: int = 0,
     features: str | Sequence[str] | None = None,
     supervised: tuple[str | Sequence[str], str] | None = None,
@@ -41,8 +44,12 @@ def load(
 
     docs/loader.md describes each argument.
     """
-    check_at_least(1, batch_size=batch_size, batch_tokens=batch_tokens)
-    check_at_least(0, epochs=epochs, start_step=start_step)
+    if epochs == "next" and not shuffle:
+        epochs = 1
+    check_range(1, limits.BATCH_ROWS, batch_size=batch_size)
+    check_range(1, limits.BATCH_TOKENS, batch_tokens=batch_tokens)
+    check_range(0, limits.STEPS, epochs=None if epochs == "next" else epochs)
+    check_range(0, 2**40, start_step=start_step)
     if batch_size and batch_tokens:
         raise UserError("Give `batch_size` or `batch_tokens`, not both.")
     if input_context and (host_index, host_count) != (0, 1):
@@ -56,7 +63,7 @@ def load(
         inputs, target = supervised
         features = [*([inputs] if isinstance(inputs, str) else inputs), target]
 
-    selection = Selection.open(shards, split, fold)
+    selection = Selection.of(Shards.open(shards), split, fold)
     stream = open_stream(
         selection,
         features=features,
@@ -65,7 +72,7 @@ def load(
         batch_size=batch_size,
         batch_tokens=batch_tokens,
         replicas=host.count * host.replicas,
-        randomness=Randomness(seed, shuffle),
+        randomness=Randomness(int(seed), shuffle),
         augment=augment,
     )
     if is_batched:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.errors import UserError, check_at_least
+from tfpipe import limits
+from tfpipe.arguments import checked
+from tfpipe.errors import UserError, check_range
 
 Key = str | int | Callable[..., tf.Tensor]
 
@@ -22,6 +24,7 @@ def _whole(arguments: tuple) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
+@checked
 def rebalance(
     dataset: tf.data.Dataset,
     key: Key,
@@ -40,31 +43,38 @@ def rebalance(
         counts: How common each class is. If not given, one pass over `dataset` counts them.
         shuffle_rows: The size of the shuffle buffer that comes first.
     """
-    get = _getter(key)
+    check_range(1, 2**31, shuffle_rows=shuffle_rows)
+    get, seed = _getter(key), seed % 2**62
 
     def class_of(*element: Any) -> tf.Tensor:
         return tf.reshape(tf.cast(get(_whole(element)), tf.int32), [])
 
     natural = np.array(counts, float) if counts is not None else _count(dataset.map(class_of))
+    if not (natural.min(initial=0) >= 0 and natural.sum() < np.inf):
+        raise UserError("`counts` must be 0 or more.")
     target = np.ones(len(natural)) if shares is None else np.array(shares, float)
     if len(target) < len(natural):
         raise UserError(f"`shares` lists {len(target)} classes, but there are {len(natural)}.")
     natural = np.pad(natural, (0, len(target) - len(natural)))
     target = np.where(natural > 0, target, 0)
-    if not (target.sum() > 0 and target.min() >= 0):
+    if not (0 < target.sum() < np.inf and target.min() >= 0):
         raise UserError("`shares` must be 0 or more, and above 0 for some class that has rows.")
 
-    # `rejection_resample` mixes the accepted elements with a second, unfiltered read of its input,
-    # which repeats rows. That read gets no weight if some class is never wanted, so one is added.
-    target = np.append(target / target.sum(), 0)
-    # Only the ratios count. Scaled down, they keep the operator from printing its warnings.
-    natural = np.append(np.maximum(natural / natural.sum(), 1e-12), 1e-12) / 4
-    resampled = (
-        dataset.shuffle(shuffle_rows, seed)
-        .repeat()
-        .rejection_resample(class_of, target.astype("float32"), natural.astype("float32"), seed)
-    )
-    return resampled.map(lambda _, element: element)
+    if counts is None:
+        shuffle_rows = min(shuffle_rows, int(natural.sum()))
+    rates = target / np.maximum(natural, 1e-300)
+    # A class that `counts` leaves out is never wanted.
+    accepted = tf.constant(np.append(rates / rates.max(), 0) * 2**32, tf.float64)
+
+    def is_accepted(draw: tf.Tensor, element: Any) -> tf.Tensor:
+        number = tf.minimum(class_of(element), len(rates))
+        return tf.cast(draw % 2**32, tf.float64) < accepted[number]
+
+    # tf.data's own shuffling and `rejection_resample` keep their random state between iterators,
+    # so two views of them differ. Here every iterator starts from the seed.
+    rows = dataset.repeat().shuffle(shuffle_rows, seed, reshuffle_each_iteration=False)
+    drawn = tf.data.Dataset.zip(tf.data.Dataset.random(seed + 1), rows)
+    return drawn.filter(is_accepted).map(lambda _, element: element)
 
 
 def _count(classes: tf.data.Dataset) -> np.ndarray:
@@ -79,6 +89,7 @@ def _count(classes: tf.data.Dataset) -> np.ndarray:
     return counts
 
 
+@checked
 def bucket(
     dataset: tf.data.Dataset,
     length: Key,
@@ -95,7 +106,9 @@ def bucket(
         padding_values: As for `Dataset.padded_batch`.
         drop_remainder: Drops each bucket's last, short batch, so that the batch size is static.
     """
-    check_at_least(1, batch_size=batch_size, widths=min(widths, default=0))
+    check_range(1, limits.BATCH_ROWS, batch_size=batch_size)
+    for width in widths if len(widths) else [0]:
+        check_range(1, limits.ROW_VALUES, widths=width)
     widths, get = sorted(set(widths)), _getter(length)
 
     def length_of(*element: Any) -> tf.Tensor:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.errors import UserError, check_at_least
+from tfpipe import limits
+from tfpipe.errors import UserError, check_range
 from tfpipe.loader import batching, drawing, reading
 from tfpipe.loader.balance import Mix
 from tfpipe.loader.batching import Shape
@@ -25,15 +26,16 @@ def choose_shapes(
     split: Split, buckets: Buckets, batch_size: int | None, batch_tokens: int | None, replicas: int
 ) -> list[Shape]:
     longest = max(split.lengths[-1], 1)
-    if buckets == "auto":
+    if isinstance(buckets, str) and buckets == "auto":
         widths = lengths.choose_widths(split)
-    elif buckets is None or isinstance(buckets, int):
-        check_at_least(1, buckets=buckets)
-        widths = lengths.choose_widths(split, buckets or 1)
+    elif buckets is None or isinstance(buckets, int | np.integer):
+        check_range(1, limits.BATCH_ROWS, buckets=buckets and int(buckets))
+        widths = lengths.choose_widths(split, int(buckets or 1))
     elif isinstance(buckets, str) or not len(buckets) or min(buckets) < 1:
         raise UserError(f"`buckets` is 'auto', a count or a list of widths, not {buckets!r}.")
     else:
         widths = sorted(set(map(int, buckets)))
+        check_range(1, limits.ROW_VALUES, buckets=widths[-1])
         if widths[-1] < longest:
             raise UserError(
                 f"The widest of `buckets` is {widths[-1]}, but rows have up to {longest} tokens. "
@@ -54,7 +56,7 @@ def choose_shapes(
 class Plan:
     """Windows are numbered through all epochs."""
 
-    index_path: str
+    index: reading.Index
     mix: Mix
     shapes: list[Shape]
     randomness: Randomness
@@ -87,6 +89,8 @@ class Plan:
             epoch, step = divmod(step, self.steps_per_epoch)
             window, step = divmod(step, self.window_rows // self.batch_size)
             return epoch * self.windows_per_epoch + window, step
+        if step > limits.EPOCHS * (self.mix.rows // self.shapes[-1].rows + self.windows_per_epoch):
+            raise UserError(f"Step {step:,} is more than {limits.EPOCHS:,} epochs in.")
         for window, buckets in enumerate(self.buckets_by_window() if step else []):
             if step < len(buckets):
                 return window, step
@@ -121,6 +125,6 @@ class Plan:
         start = stretch * self.window_rows
         positions = tf.range(start, tf.minimum(start + self.window_rows, self.mix.rows))
         numbers, phase = drawing.draw(self.mix, self.randomness, epoch, positions)
-        entries = reading.read_index(self.index_path, numbers)
+        entries = self.index.read(numbers)
         bucket = batching.bucket_of(reading.column(entries, "length"), self.shapes)
         return entries, epoch * self.mix.rows + positions, phase, bucket

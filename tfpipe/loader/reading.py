@@ -1,14 +1,14 @@
 """Given where records lie, read them: in runs where they are close, by seeking where not."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import errno
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 import tensorflow as tf
 
 from tfpipe import storage
-from tfpipe.errors import UserError
 from tfpipe.shards import index
 
 F = TypeVar("F", bound=Callable)
@@ -21,23 +21,15 @@ _PIECE_RECORDS = 4096
 _RUN_BYTES = 8 << 20
 _MOST_PIECES = 1 << 20  # The most that `interleave` takes from one input in a row.
 _BUFFER_BYTES = 256 << 10
-_DAMAGE = "This file is damaged, cut short or missing (see `tfpipe verify`):"
+UNREADABLE = (
+    "This file does not read as it did when the shards were opened. "
+    "If they were not converted again meanwhile, run `tfpipe verify`:"
+)
 
 
 def plain(function: F) -> F:
     """Skips AutoGraph, whose source rewriting would double the wait for the first batch."""
     return tf.autograph.experimental.do_not_convert(function)
-
-
-@contextmanager
-def reporting_damage() -> Iterator[None]:
-    """Turns the error that a stream raises for a damaged file into a user's error."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        if found := re.search(rf"{re.escape(_DAMAGE)}\] \[(.*)\]", error.message):
-            raise UserError(f"{_DAMAGE} {found[1]}") from None
-        raise
 
 
 def read_file(path: str) -> bytes:
@@ -46,7 +38,9 @@ def read_file(path: str) -> bytes:
         with tf.io.gfile.GFile(path, "rb") as file:
             return file.read()
     except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
-        raise FileNotFoundError(path) from None
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from None
+    except tf.errors.OpError as error:
+        raise OSError(f"Cannot read {path}: {error.message}") from None
 
 
 def read_records(
@@ -126,7 +120,7 @@ def read_records(
     )
     whole = tf.reduce_sum(tf.cast(arrived == tf.range(tf.size(arrived, tf.int64)), tf.int64))
     culprit = tf.gather(names, file[tf.searchsorted(piece, whole[None])[0] :][:1])
-    check = tf.debugging.Assert(whole == tf.size(numbers, tf.int64), [_DAMAGE, culprit])
+    check = tf.debugging.Assert(whole == tf.size(numbers, tf.int64), [UNREADABLE, culprit])
     with tf.control_dependencies([check]):
         _, records = tf.raw_ops.RaggedTensorFromVariant(
             encoded_ragged=packed, input_ragged_rank=0, output_ragged_rank=1, Tvalues=tf.string
@@ -143,20 +137,67 @@ def _number(starts: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(tf.cast(starts, tf.int64)) - 1
 
 
-def read_index(path: str, positions: tf.Tensor) -> tf.Tensor:
-    """int32 `[positions, index.COLUMNS]`."""
-    pages, page_of = tf.unique(positions // index.PAGE_ROWS, tf.int64)
-    sizes = tf.ones_like(pages) * index.PAGE_BYTES
-    content = read_records([path], tf.zeros_like(pages), pages, pages * index.PAGE_BYTES, sizes)
-    entries = tf.reshape(tf.io.decode_raw(content, tf.int32), [-1, len(index.COLUMNS)])
-    return tf.gather(entries, page_of * index.PAGE_ROWS + positions % index.PAGE_ROWS)
+def _only_if(is_right: tf.Tensor, paths: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """`values`, unless a flag is false: then the stream stops, naming the path beside that flag."""
+    culprit = tf.gather(paths, tf.where(~is_right)[:1, 0])
+    with tf.control_dependencies(
+        [tf.debugging.Assert(tf.reduce_all(is_right), [UNREADABLE, culprit])]
+    ):
+        return tf.identity(values)
 
 
 def column(entries: tf.Tensor, name: str) -> tf.Tensor:
     return tf.cast(entries[..., index.COLUMNS.index(name)], tf.int64)
 
 
-def read_rows(paths: list[str], entries: tf.Tensor, gzip: bool) -> tf.Tensor:
-    offsets = column(entries, "offset_high") * 2**index.OFFSET_BITS + column(entries, "offset_low")
-    shards, records, sizes = (column(entries, name) for name in ("shard", "record", "size"))
-    return read_records(paths, shards, records, offsets, sizes, gzip)
+@dataclass(frozen=True)
+class Index:
+    """A split's files, as one manifest described them. What it returns is of that dataset."""
+
+    path: str
+    pages: index.Pages
+    shard_paths: list[str]
+    gzip: bool
+    manifest_path: str
+    manifest_fingerprint: bytes
+
+    def read(self, positions: tf.Tensor) -> tf.Tensor:
+        """int32 `[positions, index.COLUMNS]`."""
+        numbers, page_of = tf.unique(positions // index.PAGE_ROWS, tf.int64)
+        size, split = self.pages.framed_bytes, self.pages.entry_bytes
+        zeros = tf.zeros_like(numbers)
+        content = read_records([self.path], zeros, numbers, numbers * size, zeros + size)
+        if self.pages.stamp:
+            stamps = tf.strings.substr(content, -index.STAMP_BYTES, index.STAMP_BYTES)
+            is_ours = tf.reduce_all(stamps == self.pages.stamp)[None]
+            content = _only_if(is_ours, [self.path], content)
+        else:
+            content = self._if_manifest_stands(content)
+        entries = tf.io.decode_raw(content, tf.int32)[:, : split // 4]
+        entries = tf.reshape(entries, [-1, self.pages.columns])
+        return tf.gather(entries, page_of * index.PAGE_ROWS + positions % index.PAGE_ROWS)
+
+    def records(self, entries: tf.Tensor) -> tf.Tensor:
+        high, low = column(entries, "offset_high"), column(entries, "offset_low")
+        shards, numbers, sizes = (column(entries, name) for name in ("shard", "record", "size"))
+        offsets = high * 2**index.OFFSET_BITS + low
+        found = read_records(self.shard_paths, shards, numbers, offsets, sizes, self.gzip)
+        if not self.pages.stamp:
+            return self._if_manifest_stands(found)
+        is_ours = checks_of(found) == entries[:, index.COLUMNS.index("check")]
+        wrong = tf.math.unsorted_segment_sum(
+            tf.cast(~is_ours, tf.int32), shards, len(self.shard_paths)
+        )
+        return _only_if(wrong == 0, self.shard_paths, found)
+
+    def _if_manifest_stands(self, values: tf.Tensor) -> tf.Tensor:
+        """Format 1 marks neither pages nor records, but a conversion takes its manifest first."""
+        with tf.control_dependencies([values]):
+            now = tf.fingerprint(tf.io.read_file(tf.identity(self.manifest_path))[None])
+        stands = tf.reduce_all(now == list(self.manifest_fingerprint), axis=1)
+        return _only_if(stands, [self.manifest_path], values)
+
+
+def checks_of(records: tf.Tensor) -> tf.Tensor:
+    """As `index.checks_of`."""
+    return tf.bitcast(tf.fingerprint(records)[:, :4], tf.int32)

@@ -1,49 +1,48 @@
 """A split, or part of one, and the features to read from it."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import tensorflow as tf
 
-from tfpipe import storage
+from tfpipe import hashing
 from tfpipe.errors import UserError, check_choice
 from tfpipe.features.base import Feature
 from tfpipe.loader.balance import Balance, Mix, make_mix
-from tfpipe.loader.reading import read_file
+from tfpipe.loader.opening import Shards
+from tfpipe.loader.reading import Index
 from tfpipe.shards import index
-from tfpipe.shards.manifest import File, Manifest, Split
-from tfpipe.shards.verification import size_problem
+from tfpipe.shards.manifest import MANIFEST, Manifest, Split
 from tfpipe.spec import RESERVED_NAMES
 
 
 @dataclass(frozen=True)
 class Selection:
-    folder: str
-    manifest: Manifest
+    shards: Shards
     name: str
     cells: np.ndarray
     """Which of the split's cells belong to it."""
 
     @classmethod
-    def open(cls, shards: storage.PathLike, split: str, fold: int | None = None) -> Self:
+    def of(cls, shards: Shards, split: str, fold: int | None = None) -> Self:
         """With a fold, `validation` is that fold of the training split and `train` the others."""
-        folder = storage.absolute(shards)
-        manifest = Manifest.read(folder, read_file)
         name = split if fold is None else "train"
-        folds = np.array(manifest.split(name).cell_folds)
+        folds = np.array(shards.manifest.split(name).cell_folds)
         cells = np.ones(len(folds), bool)
         if fold is not None:
-            if not manifest.spec.folds:
+            if not (given := shards.manifest.spec.folds):
                 raise UserError("These shards have no folds. Add `folds` to the spec and convert.")
-            check_choice("fold", str(fold), list(map(str, range(manifest.spec.folds.count))))
+            check_choice("fold", str(fold), list(map(str, range(given.count))))
             check_choice("split for a fold", split, ("train", "validation"))
             cells = (folds == fold) == (split == "validation")
-        selection = cls(folder, manifest, name, cells)
-        selection._check_files()
-        return selection
+        shards.check_sizes(shards.manifest.splits[name].shards)
+        return cls(shards, name, cells)
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.shards.manifest
 
     @property
     def split(self) -> Split:
@@ -56,11 +55,26 @@ class Selection:
     def mix(self, balance: Balance | None = None) -> Mix:
         return make_mix(self.manifest.spec, self.split, self.cells, balance)
 
-    def index_path(self, by_cell: bool) -> str:
-        return storage.join(self.folder, index.file_name(self.name, by_cell))
+    def index(self, by_cell: bool) -> Index:
+        return Index(
+            path=self.shards.path(index.file_name(self.name, by_cell)),
+            pages=self.split.pages,
+            shard_paths=[self.shards.path(file.path) for file in self.split.shards],
+            gzip=bool(self.manifest.compression),
+            manifest_path=self.shards.path(MANIFEST),
+            manifest_fingerprint=hashing.fingerprints([self.shards.manifest_bytes]).tobytes(),
+        )
 
-    def shard_paths(self) -> list[str]:
-        return [storage.join(self.folder, file.path) for file in self.split.shards]
+    def index_columns(self, *names: str) -> list[np.ndarray]:
+        """Of the whole split, by `row_id`."""
+        content = self.shards.read(index.file_name(self.name, by_cell=False))
+        row_ids, *columns = (
+            self.split.pages.read_column(content, name, self.split.rows)
+            for name in ("row_id", *names)
+        )
+        places = np.empty_like(row_ids)
+        places[row_ids] = np.arange(len(row_ids))
+        return [values[places] for values in columns]
 
     def outputs(self, wanted: str | Sequence[str] | None) -> dict[str, Feature]:
         """Batch key -> the feature that gives it. By default, all that may go to a TPU."""
@@ -83,17 +97,3 @@ class Selection:
                 f"Feature {feature!r} holds WebP images, which TensorFlow {tf.__version__} cannot "
                 "decode. Convert with `store: resized`, or use TensorFlow 2.20 or newer."
             )
-
-    def _check_files(self) -> None:
-        """A missing or cut file would otherwise show only when the stream reaches it."""
-
-        def problem(file: File) -> str | None:
-            path = storage.join(self.folder, file.path)
-            try:
-                return size_problem(path, tf.io.gfile.stat(path).length, file)
-            except tf.errors.NotFoundError:
-                return size_problem(path, None, file)
-
-        with ThreadPoolExecutor(32) as pool:
-            if found := next(filter(None, pool.map(problem, self.split.shards)), None):
-                raise UserError(f"{found} Restore it, or convert the data again.")

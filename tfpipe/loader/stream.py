@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import tensorflow as tf
 
-from tfpipe.errors import UserError
+from tfpipe import limits
+from tfpipe.errors import UserError, check_range
 from tfpipe.features.base import Decoding, Feature
 from tfpipe.features.picture import Picture
 from tfpipe.features.tokens import Sequence as TokenSequence
@@ -15,6 +16,7 @@ from tfpipe.loader import reading
 from tfpipe.loader.augmenting import Augment, Augmenter, make_augmenter
 from tfpipe.loader.balance import Mix
 from tfpipe.loader.drawing import Randomness
+from tfpipe.loader.passes import epoch_by_epoch
 from tfpipe.loader.plan import Buckets, Plan
 from tfpipe.loader.reading import plain
 from tfpipe.loader.selection import Selection
@@ -26,6 +28,9 @@ _GZIP_READ_BYTES = 128 << 20
 _FIRST_READ_BATCHES = 8
 EXAMPLES_DECODED_TOGETHER = 32
 
+Epochs = int | Literal["next"] | None
+"""How many, counted from the first; or one more with each pass; or without end."""
+
 
 @dataclass(frozen=True)
 class Host:
@@ -36,6 +41,7 @@ class Host:
     replicas: int = 1
 
     def __post_init__(self) -> None:
+        check_range(1, limits.BATCH_ROWS // EXAMPLES_DECODED_TOGETHER, host_count=self.count)
         if not 0 <= self.index < self.count:
             raise UserError(f"`host_index` {self.index} is not one of {self.count} hosts.")
 
@@ -62,21 +68,20 @@ def open_stream(
         if batch_tokens:
             raise UserError("`batch_tokens` needs a text or tokens feature. Give `batch_size`.")
         buckets = None
-    if augment and not any(isinstance(feature, Picture) for feature in outputs.values()):
-        raise UserError("`augment` changes pictures, but no image or dicom feature is read.")
+    augmenter = make_augmenter(augment, [f for f in outputs.values() if isinstance(f, Picture)])
     for name in outputs:
         selection.check_decodable(name)
     window_rows = planning.WINDOW_ROWS
     if selection.manifest.compression:
         window_rows = min(window_rows, 1 + _GZIP_READ_BYTES * split.rows // split.record_bytes)
     plan = Plan(
-        index_path=selection.index_path(by_cell=bool(mix.features)),
+        index=selection.index(by_cell=bool(mix.features)),
         mix=mix,
         shapes=planning.choose_shapes(split, buckets, batch_size, batch_tokens, replicas),
         randomness=randomness,
         most_window_rows=window_rows,
     )
-    return Stream(selection, plan, outputs, make_augmenter(augment))
+    return Stream(selection, plan, outputs, augmenter)
 
 
 @dataclass(frozen=True)
@@ -86,18 +91,67 @@ class Stream:
     outputs: dict[str, Feature]
     augmenter: Augmenter
 
-    def batches(
-        self, host: Host, epochs: int | None, start_step: int, pad: bool
-    ) -> tf.data.Dataset:
+    def batches(self, host: Host, epochs: Epochs, start_step: int, pad: bool) -> tf.data.Dataset:
         """For each step, one batch for each of the host's replicas."""
-        first, skipped = self.plan.locate(start_step)
-        last = 2**62 if epochs is None else epochs * self.plan.windows_per_epoch
+        plan, (window, skipped) = self.plan, self.plan.locate(start_step)
+        first, earlier = divmod(window, plan.windows_per_epoch)
+        length = plan.steps_per_epoch and plan.steps_per_epoch * host.replicas
+        if epochs == "next":
+            passed = start_step * host.replicas % length if length else earlier + skipped
+            batches = epoch_by_epoch(
+                lambda epoch: self._batches(host, epoch, epoch + 1, window, skipped, pad),
+                first,
+                length,
+                passed,
+            )
+            return _unsharded(batches)
+        batches = self._batches(host, first, epochs, window, skipped, pad)
+        if epochs is None:
+            count = tf.data.INFINITE_CARDINALITY
+        elif length:
+            count = max(0, epochs * length - start_step * host.replicas)
+        else:
+            return _unsharded(batches)
+        return _unsharded(batches.apply(tf.data.experimental.assert_cardinality(count)))
+
+    def examples(self, host: Host, epochs: Epochs, start: int) -> tf.data.Dataset:
+        """Single rows, without padding. `start` counts this host's."""
+        assert self.plan.batch_size
+        assert self.plan.steps_per_epoch
+        full, rest = divmod(self.plan.mix.rows, self.plan.batch_size)
+        rest = rest * (host.index + 1) // host.count - rest * host.index // host.count
+        length = full * EXAMPLES_DECODED_TOGETHER + rest
+        if not length:
+            return self.examples(Host(), 0, 0)
+        first, passed = divmod(start, length)
+        step, in_batch = divmod(passed, EXAMPLES_DECODED_TOGETHER)
+        window, skipped = self.plan.locate(first * self.plan.steps_per_epoch + step)
+
+        def rows(begin: Any, end: Any) -> tf.data.Dataset:
+            batches = self._batches(host, begin, end, window, skipped, pad=False)
+            kept = batches.unbatch().skip(tf.cast(begin == first, tf.int64) * in_batch)
+            return kept.map(plain(lambda row: _trimmed(row))).prefetch(
+                2 * EXAMPLES_DECODED_TOGETHER
+            )
+
+        if epochs == "next":
+            return _unsharded(epoch_by_epoch(lambda n: rows(n, n + 1), first, length, passed))
+        return _unsharded(rows(first, epochs))
+
+    def _batches(
+        self, host: Host, begin: Any, end: Any, first: int, skipped: int, pad: bool
+    ) -> tf.data.Dataset:
+        """Of epochs `begin` to `end`, but nothing before step `skipped` of window `first`."""
+        windows = self.plan.windows_per_epoch
+        start = tf.maximum(tf.cast(begin, tf.int64) * windows, first)
 
         @plain
         def reads(window: tf.Tensor) -> tf.data.Dataset:
             """In groups whose records fit in memory together."""
-            is_first = tf.cast(window == first, tf.int64)
-            batches = self._host_batches(window, is_first * skipped, host, pad)
+            is_first = tf.cast(window == start, tf.int64)
+            batches = self._host_batches(
+                window, tf.cast(window == first, tf.int64) * skipped, host, pad
+            )
             size = self._batches_per_read(host.count * host.replicas)
             # The very first group is small, so that the first batch need not wait for a window.
             head = min(size, _FIRST_READ_BATCHES) * (not self.selection.manifest.compression)
@@ -108,39 +162,13 @@ class Stream:
         def decode(columns: tuple, size: tf.Tensor, width: tf.Tensor) -> dict[str, Any]:
             return self._decode(columns, size, width, host.count * host.replicas if pad else None)
 
-        dataset = (
-            tf.data.Dataset.range(first, last)
+        return (
+            tf.data.Dataset.range(start, 2**62 if end is None else end * windows)
             .flat_map(reads)
             .map(plain(lambda *read: self._read(*read)), num_parallel_calls=2)
             .unbatch()
             .map(decode, num_parallel_calls=tf.data.AUTOTUNE)
         )
-        if epochs is None:
-            dataset = dataset.apply(
-                tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-            )
-        elif self.plan.steps_per_epoch:
-            steps = max(0, epochs * self.plan.steps_per_epoch - start_step)
-            dataset = dataset.apply(tf.data.experimental.assert_cardinality(steps * host.replicas))
-        options = tf.data.Options()
-        # The hosts' shares are decided here; a strategy must not shard the stream again.
-        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-        return dataset.with_options(options)
-
-    def examples(self, host: Host, epochs: int | None, start: int) -> tf.data.Dataset:
-        """Single rows, without padding. `start` counts this host's."""
-        assert self.plan.batch_size
-        assert self.plan.steps_per_epoch
-        full, rest = divmod(self.plan.mix.rows, self.plan.batch_size)
-        rest = rest * (host.index + 1) // host.count - rest * host.index // host.count
-        per_epoch = full * EXAMPLES_DECODED_TOGETHER + rest
-        if not per_epoch:
-            return self.examples(Host(), 0, 0)
-        epoch, start = divmod(start, per_epoch)
-        step, start = divmod(start, EXAMPLES_DECODED_TOGETHER)
-        batches = self.batches(host, epochs, epoch * self.plan.steps_per_epoch + step, pad=False)
-        rows = batches.unbatch().skip(start).map(plain(lambda row: _trimmed(row)))
-        return rows.prefetch(2 * EXAMPLES_DECODED_TOGETHER)
 
     def _host_batches(self, window: tf.Tensor, skipped: tf.Tensor, host: Host, pad: bool) -> Any:
         """The index entries of the host's batches in a window."""
@@ -180,8 +208,7 @@ class Stream:
 
         parsed = {}
         if fields := {key: how for f in self.outputs.values() for key, how in f.fields().items()}:
-            paths, gzip = self.selection.shard_paths(), bool(self.selection.manifest.compression)
-            found = reading.read_rows(paths, tf.boolean_mask(entries, is_real), gzip)
+            found = self.plan.index.records(tf.boolean_mask(entries, is_real))
             records = tf.RaggedTensor.from_row_lengths(found, real, validate=False)
             records = tf.reshape(records.to_tensor("", shape=grid), [-1])
             # Parsing a batch at a time would spend most of its time on starting threads.
@@ -213,6 +240,13 @@ class Stream:
             decoded |= {key: value for key, value in values.items() if key in self.outputs}
         only_width = self.plan.shapes[0].width if len(self.plan.shapes) == 1 else None
         return with_static_shape(decoded, rows, only_width)
+
+
+def _unsharded(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """The hosts' shares are decided here; a strategy must not shard the stream again."""
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return dataset.with_options(options)
 
 
 def with_static_shape(batch: Any, rows: int | None, width: int | None) -> Any:

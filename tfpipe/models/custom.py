@@ -12,7 +12,11 @@ import keras
 import tensorflow as tf
 
 from tfpipe.errors import UserError
+from tfpipe.models import keras_file
 from tfpipe.models.network import Network
+from tfpipe.scratch import scratch_folder
+
+_SQUASHING = (keras.activations.softmax, keras.activations.sigmoid)
 
 
 def names_function(model: str) -> bool:
@@ -36,10 +40,41 @@ def build(name: str, specs: dict[str, Any], outputs: int) -> Network:
     inputs = tf.nest.map_structure(
         lambda spec: keras.Input(tuple(spec.shape[1:]), dtype=spec.dtype.name), specs
     )
-    built = make(inputs, outputs)
-    logits = built(inputs) if isinstance(built, keras.Model) else built
+    # Layers that name no dtype take this very object, which tells them from those that do.
+    unnamed, earlier = keras.DTypePolicy("float32"), keras.config.dtype_policy()
+    keras.config.set_dtype_policy(unnamed)
+    try:
+        built = make(inputs, outputs)
+        logits = built(inputs) if isinstance(built, keras.Model) else built
+    finally:
+        keras.config.set_dtype_policy(earlier)
     if tuple(getattr(logits, "shape", ()))[1:] != (outputs,):
         raise UserError(f"{name} must return a model, or its logits, of shape [rows, {outputs}].")
     # Keras asks that inputs be named after their keys, but a feature's name may not suit a layer.
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return Network(keras.Model(inputs, logits))
+        model = keras.Model(inputs, logits)
+    own = [each for each in keras_file.all_layers(model) if each.dtype_policy is not unnamed]
+    network = Network(model, own)
+    _check_gives_logits(name, model)
+    _check_opens_again(name, network)
+    return network
+
+
+def _check_gives_logits(name: str, model: keras.Model) -> None:
+    last: Any = model
+    while isinstance(last, keras.Function | keras.Sequential):
+        last = last.operations[-1] if isinstance(last, keras.Function) else last.layers[-1]
+    if isinstance(last, keras.layers.Softmax) or getattr(last, "activation", None) in _SQUASHING:
+        raise UserError(
+            f"{name} must return logits, but its last layer makes probabilities of them. "
+            "Remove the softmax or sigmoid."
+        )
+
+
+def _check_opens_again(name: str, network: Network) -> None:
+    with scratch_folder(None) as folder, warnings.catch_warnings(action="ignore"):
+        try:
+            network.save(folder)
+            keras_file.load(folder)
+        except (UserError, NotImplementedError, TypeError) as error:
+            raise UserError(f"A run of {name} could never be opened again. {error}") from None

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from typing import Any
 
 from tfpipe.errors import UserError
@@ -34,6 +35,16 @@ def has_any(model: str, names: tuple[str, ...]) -> bool:
 
     cached = () if os.path.isdir(model) else (try_to_load_from_cache(model, n) for n in names)
     return any(isinstance(path, str) for path in cached) or any(find_file(model, n) for n in names)
+
+
+def is_here(model: str) -> bool:
+    """Whether it is a checkpoint in a folder or in the cache. The network is not asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):
+        if isinstance(try_to_load_from_cache(model, CONFIG), str):
+            return True
+    return os.path.isfile(os.path.join(model, CONFIG))
 
 
 def need_file(model: str, name: str) -> str:

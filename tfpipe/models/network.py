@@ -1,8 +1,7 @@
 """A Keras model with what the trainer must know of it: its inputs, and how it is stored."""
 
 import dataclasses
-import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.errors import UserError
-from tfpipe.models import bert_family, hub
+from tfpipe.models import bert_family, hub, keras_file
 from tfpipe.models.encoder import Architecture, TextClassifier
-
-KERAS_FILE = "model.keras"
+from tfpipe.models.keras_file import all_layers
 
 _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
 
@@ -44,13 +42,9 @@ class TokenUsage:
             )
 
 
-def all_layers(model: keras.Layer) -> Iterator[keras.Layer]:
-    return model._flatten_layers()
-
-
-def set_precision(model: keras.Model, precision: str) -> None:
-    for layer in all_layers(model):
-        layer.dtype_policy = _POLICIES[precision]
+def layers_with_weights(model: keras.Model) -> list[keras.Layer]:
+    """Those that `freeze_layers` counts."""
+    return [layer for layer in all_layers(model) if layer._trainable_variables]
 
 
 class Network:
@@ -58,8 +52,16 @@ class Network:
 
     default_learning_rate = 1e-3
 
-    def __init__(self, model: keras.Model, head: keras.Layer | None = None) -> None:
-        self.model = model
+    def __init__(
+        self,
+        model: keras.Model,
+        own_precision: Sequence[keras.Layer] = (),
+        head: keras.Layer | None = None,
+    ) -> None:
+        """`own_precision` are the layers that were given a `dtype`, which they keep."""
+        self.model, self._own_precision = model, list(own_precision)
+        self._changes: list[tuple[keras.Layer, str, Any, Any]] = []
+        """Layer, attribute, and its value as built and in this run."""
         self.new_head = head.weights if head else []
         """The output layer's kernel and bias, if they have not been trained."""
 
@@ -73,27 +75,35 @@ class Network:
         return features if self.takes_dict else next(iter(features.values()))
 
     def configure(self, precision: str, has_static_shapes: bool) -> None:
-        set_precision(self.model, precision)
+        for layer in all_layers(self.model):
+            if layer not in self._own_precision:
+                self._change(layer, "dtype_policy", _POLICIES[precision])
 
     def tune(self, dropout: float | None, frozen: int | None, recompute: bool) -> None:
         if recompute:
             raise UserError("`gradient_checkpointing` works for the text encoder only.")
-        layers = list(all_layers(self.model))
-        for layer in [layer for layer in layers if layer._trainable_variables][: frozen or 0]:
-            layer.trainable = False
-        for layer in layers:
+        for layer in layers_with_weights(self.model)[: frozen or 0]:
+            for inner in reversed(list(all_layers(layer))):
+                self._change(inner, "trainable", False)
+        for layer in all_layers(self.model):
             if isinstance(layer, keras.layers.BatchNormalization):
-                layer.synchronized = True
+                self._change(layer, "synchronized", True)
             if dropout is not None and isinstance(layer, keras.layers.Dropout):
-                layer.rate = dropout
+                self._change(layer, "rate", dropout)
+
+    def _change(self, layer: keras.Layer, attribute: str, value: Any) -> None:
+        self._changes.append((layer, attribute, getattr(layer, attribute), value))
+        setattr(layer, attribute, value)
 
     def save(self, folder: str) -> None:
-        """Into a local folder."""
-        policies = [(layer, layer.dtype_policy) for layer in all_layers(self.model)]
-        set_precision(self.model, "float32")
-        self.model.save(os.path.join(folder, KERAS_FILE))
-        for layer, policy in policies:
-            layer.dtype_policy = policy
+        """Into a local folder, without this run's changes: a later stage makes its own."""
+        for layer, attribute, as_built, _ in reversed(self._changes):
+            setattr(layer, attribute, as_built)
+        try:
+            keras_file.save(self.model, self._own_precision, folder)
+        finally:
+            for layer, attribute, _, value in self._changes:
+                setattr(layer, attribute, value)
 
 
 class TextNetwork(Network):
@@ -140,7 +150,7 @@ class TextNetwork(Network):
         architecture = dataclasses.replace(architecture, vocabulary_size=len(self._kept))
         model = TextClassifier(dataclasses.asdict(architecture))
         bert_family.assign(model, family, weights, seed)
-        super().__init__(model, None if keeps_head else model.classifier)
+        super().__init__(model, head=None if keeps_head else model.classifier)
         # 1e-4 suits MiniLM, and this gives the usual 2.5e-5 and 1.4e-5 for base and large models.
         self.default_learning_rate = min(5e-4, 1e-4 * (384 / architecture.width) ** 2)
 
@@ -169,15 +179,3 @@ class TextNetwork(Network):
         name, table = bert_family.word_table_name(self._family), self._table.astype(np.float32)
         table[self._kept] = weights[name]
         bert_family.write_checkpoint(folder, self._config, weights | {name: table})
-
-
-def load_keras_file(folder: str) -> keras.Model:
-    """Keras's safe mode runs no stored code, and imports only Keras's own packages."""
-    try:
-        return keras.saving.load_model(os.path.join(folder, KERAS_FILE), compile=False)
-    except (TypeError, ValueError, ImportError) as error:
-        reason = str(error).strip().splitlines()[0][:200]
-        raise UserError(
-            f"Cannot load the run's model ({reason}). If it has layers of your own, register them "
-            "with `keras.saving.register_keras_serializable`, and pass --import package.module."
-        ) from None

@@ -8,13 +8,20 @@ import numpy as np
 
 from tfpipe.errors import UserError, require_extra
 from tfpipe.models import hub
-from tfpipe.models.network import Network, all_layers
+from tfpipe.models.keras_file import all_layers
+from tfpipe.models.network import Network
 
 _PREPROCESSOR = "preprocessor_config.json"
 _HEAD = "classifier"
 
 
 class ImageNetwork(Network):
+    def __init__(self, model: keras.Model, head: keras.Layer | None = None) -> None:
+        super().__init__(model, head=head)
+        for layer in filter(_is_batch_norm, all_layers(model)):
+            # Frozen statistics depend neither on the replica count nor on filler rows.
+            layer.trainable = False
+
     @property
     def default_learning_rate(self) -> float:  # type: ignore[override]
         has_batch_norm = any(map(_is_batch_norm, all_layers(self.model)))
@@ -43,9 +50,6 @@ def from_checkpoint(source: str, shape: tuple[int, ...], outputs: int) -> ImageN
         raise UserError(
             f"{source!r} takes {sides} pixels. Set the feature's `size` to {list(sides)}."
         )
-    for layer in filter(_is_batch_norm, all_layers(backbone)):
-        # Frozen statistics depend neither on the replica count nor on filler rows.
-        layer.trainable = False
 
     pixels = keras.Input(shape, dtype="uint8")
     x = pixels if shape[-1] == 3 else keras.layers.Concatenate()([pixels] * 3)

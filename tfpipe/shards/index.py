@@ -4,37 +4,77 @@ Entries are stored in pages of a fixed size, each one TFRecord, so TensorFlow ca
 entry and check what it reads. There are two copies, each in storage order within its groups:
 one grouped by fold, for plain reading, and one grouped by cell (a combination of classes and
 fold), for balancing.
+
+An entry holds a hash of its record, and a page the stamp that the manifest gives the split. So a
+reader can tell, of whatever it reads, whether it belongs to the dataset that it opened.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from tfpipe import ragged
+from tfpipe import hashing, ragged
 from tfpipe.shards import records
 
-COLUMNS = ("shard", "record", "offset_high", "offset_low", "size", "length", "cell", "row_id")
+COLUMNS = (
+    *("shard", "record", "offset_high", "offset_low", "size", "length", "cell", "row_id"),
+    "check",
+)
 """All little-endian int32. `record` counts within the shard; `size` includes the framing."""
 OFFSET_BITS = 31
 MAX_ROWS = 2**31 - 1
 PAGE_ROWS = 256
-PAGE_BYTES = PAGE_ROWS * len(COLUMNS) * 4 + records.FRAME_BYTES
+STAMP_BYTES = 8
 
 _ROWS_PER_WRITE = 1024 * PAGE_ROWS
+
+
+@dataclass(frozen=True)
+class Pages:
+    """The shape of a split's pages. Format 1 has neither `check` nor a stamp."""
+
+    stamp: bytes
+
+    @property
+    def columns(self) -> int:
+        return len(COLUMNS) - (not self.stamp)
+
+    @property
+    def entry_bytes(self) -> int:
+        return PAGE_ROWS * self.columns * 4
+
+    @property
+    def framed_bytes(self) -> int:
+        return self.entry_bytes + len(self.stamp) + records.FRAME_BYTES
+
+    def write(self, columns: dict[str, np.ndarray], order: np.ndarray) -> Iterator[np.ndarray]:
+        """The file's bytes, piece by piece. `columns` has `offset` in one piece."""
+        for start in range(0, len(order), _ROWS_PER_WRITE):
+            rows = order[start : start + _ROWS_PER_WRITE]
+            picked = {name: values[rows] for name, values in columns.items()}
+            picked["offset_high"], picked["offset_low"] = np.divmod(
+                picked["offset"], 1 << OFFSET_BITS
+            )
+            count = -(-len(rows) // PAGE_ROWS)
+            entries = np.zeros((count * PAGE_ROWS, len(COLUMNS)), "<i4")
+            entries[: len(rows)] = np.stack([picked[name] for name in COLUMNS], axis=1)
+            stamps = np.tile(np.frombuffer(self.stamp, "<i4"), (count, 1))
+            pages = np.concatenate([entries.reshape(count, -1), stamps], axis=1)
+            bounds = np.arange(count + 1) * pages[0].nbytes
+            yield records.frame(ragged.binary(pages.view(np.uint8).ravel(), bounds))
+
+    def read_column(self, content: bytes, name: str, rows: int) -> np.ndarray:
+        """Of a whole file, in its order."""
+        pages = np.frombuffer(content, np.uint8).reshape(-1, self.framed_bytes)
+        entries = pages[:, records.HEADER_BYTES :][:, : self.entry_bytes].view("<i4")
+        return entries[:, COLUMNS.index(name) :: self.columns].ravel()[:rows]
 
 
 def file_name(split: str, by_cell: bool) -> str:
     return f"{split}.by-class.index" if by_cell else f"{split}.index"
 
 
-def pages(columns: dict[str, np.ndarray], order: np.ndarray) -> Iterator[np.ndarray]:
-    """The file's bytes, piece by piece. `columns` has `offset` in one piece."""
-    for start in range(0, len(order), _ROWS_PER_WRITE):
-        rows = order[start : start + _ROWS_PER_WRITE]
-        picked = {name: values[rows] for name, values in columns.items()}
-        picked["offset_high"], picked["offset_low"] = np.divmod(picked["offset"], 1 << OFFSET_BITS)
-        count = -(-len(rows) // PAGE_ROWS)
-        entries = np.zeros((count * PAGE_ROWS, len(COLUMNS)), "<i4")
-        entries[: len(rows)] = np.stack([picked[name] for name in COLUMNS], axis=1)
-        bounds = np.arange(count + 1) * (PAGE_BYTES - records.FRAME_BYTES)
-        yield records.frame(ragged.binary(entries.view(np.uint8).ravel(), bounds))
+def checks_of(contents: Sequence[bytes]) -> np.ndarray:
+    """The `check` of each record: the low half of its fingerprint."""
+    return hashing.fingerprints(contents).astype(np.int32)

@@ -7,7 +7,8 @@ from tfpipe.shards.manifest import Split
 AUTO_BUCKETS = 8
 # Matrix units work on multiples of 8, so other widths would be padded anyway.
 _WIDTH_STEP = 8
-_MAX_CANDIDATES = 512
+# Above this, candidate widths lie a sixteenth apart, so that they stay few.
+_FINE_UP_TO = 4096
 # A further shape costs a compilation, so it must save this share of the token slots.
 _WORTH_A_BUCKET = 0.005
 
@@ -15,7 +16,7 @@ _WORTH_A_BUCKET = 0.005
 def choose_widths(split: Split, count: int = AUTO_BUCKETS) -> list[int]:
     """At most `count` widths that leave the least padding."""
     lengths = np.maximum(split.lengths, 1)
-    step = _WIDTH_STEP * -(-lengths[-1] // (_WIDTH_STEP * _MAX_CANDIDATES))
+    step = np.where(lengths > _FINE_UP_TO, 2 ** np.log2(lengths).astype(int) // 16, _WIDTH_STEP)
     widths, bins = np.unique(
         np.minimum(-(-lengths // step) * step, lengths[-1]), return_inverse=True
     )

@@ -6,13 +6,14 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from tfpipe import storage
 from tfpipe.errors import UserError, suggest
+from tfpipe.shards.index import Pages
 from tfpipe.spec import Spec, parse_spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SKIPPED = "skipped.jsonl"
 
@@ -47,6 +48,12 @@ class Split:
     length_counts: list[int]
     tallies: dict[str, dict[str, int]]
     """By feature: how many rows were truncated, and the like."""
+    stamp: str = ""
+    """In hex. Every page of the split's indexes ends with it. Format 1 has none."""
+
+    @property
+    def pages(self) -> Pages:
+        return Pages(bytes.fromhex(self.stamp))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +64,7 @@ class Manifest:
     adopted: bool
     skipped_rows: int
     files: list[File]
-    """All files but the shards: indexes, tokenizers, and the list of skipped rows."""
+    """All files but the shards: indexes, row keys, tokenizers, and the lists of rows left out."""
 
     def split(self, name: str) -> Split:
         if name not in self.splits:
@@ -66,6 +73,9 @@ class Manifest:
 
     def all_files(self) -> list[File]:
         return [*(file for split in self.splits.values() for file in split.shards), *self.files]
+
+    def file(self, path: str) -> File | None:
+        return next((file for file in self.files if file.path == path), None)
 
     def digest(self) -> str:
         """Of the data's content, wherever it lies."""
@@ -91,7 +101,7 @@ class Manifest:
                 f"{folder} has no {MANIFEST}: it holds no shards, or their conversion did not "
                 "finish. Run `tfpipe shard` (again), or `tfpipe adopt` for another tool's files."
             ) from None
-        stored = read_versioned(content, path, "tfpipe-shards", FORMAT_VERSION)
+        stored, _ = read_versioned(content, path, "tfpipe-shards", FORMAT_VERSION)
         try:
             stored["spec"] = parse_spec(stored["spec"], path)
             stored["files"] = [File(**file) for file in stored["files"]]
@@ -109,7 +119,17 @@ def used_ids_file(spec: Spec, feature: str) -> str:
     return f"used-ids-{list(spec.features).index(feature)}.bits"
 
 
-def read_versioned(content: bytes, path: str, kind: str, newest: int) -> dict[str, Any]:
+def keys_file(spec: Spec, split: str, feature: str) -> str:
+    """The feature's row keys, as little-endian uint64 by `row_id`."""
+    return f"{split}.keys-{list(spec.features).index(feature)}"
+
+
+def gaps_file(split: str) -> str:
+    """The source's rows that are not in the split: for each, `before` and `strings`."""
+    return f"{split}.gaps.jsonl"
+
+
+def read_versioned(content: bytes, path: str, kind: str, newest: int) -> tuple[dict, int]:
     try:
         stored = json.loads(content)
         is_ours, version = stored.pop("format") == kind, int(stored.pop("format_version"))
@@ -121,4 +141,4 @@ def read_versioned(content: bytes, path: str, kind: str, newest: int) -> dict[st
         raise UserError(
             f"{path} has format version {version}; this tfpipe reads up to {newest}. Upgrade it."
         )
-    return stored
+    return stored, version

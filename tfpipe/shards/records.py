@@ -13,7 +13,7 @@ import pyarrow as pa
 from tfpipe import ragged, storage
 from tfpipe.shards.example import concatenate
 
-FRAME_BYTES = 16
+HEADER_BYTES, FRAME_BYTES = 12, 16
 
 _HEADER = struct.Struct("<QI")
 _GROUP_BYTES = 4 << 20
@@ -41,14 +41,14 @@ def _fixed_width(rows: np.ndarray, width: int) -> pa.LargeBinaryArray:
     return ragged.binary(rows.view(np.uint8), np.arange(rows.nbytes // width + 1) * width)
 
 
-def frame(records: pa.LargeBinaryArray) -> np.ndarray:
-    """The bytes of a TFRecord file that holds `records`."""
+def frame(records: pa.LargeBinaryArray, contents: list[bytes] | None = None) -> np.ndarray:
+    """The bytes of a TFRecord file of `records`. `contents` are the same, if already listed."""
     sizes, size_of_row = np.unique(np.diff(ragged.bytes_of(records)[1]), return_inverse=True)
     headers = [_HEADER.pack(n, _checksum(struct.pack("<Q", n))) for n in sizes.tolist()]
     framed = concatenate(
         pa.array(headers, pa.large_binary()).take(size_of_row),
         records,
-        _fixed_width(_checksums(records.to_pylist()), 4),
+        _fixed_width(_checksums(contents or records.to_pylist()), 4),
     )
     return ragged.bytes_of(framed)[0]
 

@@ -5,11 +5,13 @@ from functools import partial
 from tqdm import tqdm
 
 from tfpipe import parallel, storage
+from tfpipe.arguments import checked
 from tfpipe.shards import records
 from tfpipe.shards.manifest import File, Manifest
 from tfpipe.shards.parsing import Examples
 
 
+@checked
 def verify(shards: storage.PathLike) -> list[str]:
     """One line for each bad file; none if the shards are whole."""
     folder = storage.absolute(shards)

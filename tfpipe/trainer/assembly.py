@@ -1,9 +1,11 @@
 """From a recipe's `model` and `inputs` to a network that fits the shards."""
 
+import posixpath
 from typing import Any
 
 import keras
 
+from tfpipe import storage
 from tfpipe.errors import UserError, check_choice, listing
 from tfpipe.features.base import Feature
 from tfpipe.features.classes import Categorical
@@ -17,6 +19,7 @@ from tfpipe.models.network import Network, Task, TextNetwork
 from tfpipe.recipe import Recipe
 from tfpipe.tokenizer import bundle
 from tfpipe.trainer import files
+from tfpipe.trainer.learnt import Learnt
 from tfpipe.trainer.run import MODEL, Run, check_vocabulary, token_usage
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
@@ -24,6 +27,13 @@ _VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece
 
 def earlier_run(recipe: Recipe) -> Run | None:
     return Run.open(recipe.model) if Run.find(recipe.model) else None
+
+
+def learnt_before(recipe: Recipe) -> Learnt:
+    """By the run that the recipe starts from, be it named by its folder or by its model's."""
+    folder, name = posixpath.split(storage.absolute(recipe.model))
+    earlier = Run.find(folder if name == MODEL else recipe.model) or earlier_run(recipe)
+    return earlier.learnt() if earlier else Learnt.nothing()
 
 
 def choose_inputs(recipe: Recipe, selection: Selection) -> tuple[str, list[Feature]]:
@@ -84,7 +94,9 @@ def build_network(
         network = vision.from_checkpoint(recipe.model, first.shape, len(task.classes))
     else:
         names = [feature.name for feature in inputs]
-        specs = load(selection.folder, selection.name, features=names).batch(1).element_spec
+        rows = load(selection.shards.folder, selection.name, features=names, epochs=1)
+        selection.shards.check_unchanged()
+        specs = rows.batch(1).element_spec
         network = custom.build(recipe.model, {n: specs[n] for n in names}, len(task.classes))
     network.tune(recipe.dropout, recipe.freeze_layers, recipe.gradient_checkpointing)
     if not network.model.trainable_weights:

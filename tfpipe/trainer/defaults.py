@@ -11,7 +11,6 @@ from tfpipe.loader.balance import Balance
 from tfpipe.loader.selection import Selection
 from tfpipe.recipe import Recipe, is_none
 from tfpipe.shards.lengths import AUTO_BUCKETS
-from tfpipe.trainer import assembly
 from tfpipe.trainer.hardware import Hardware
 
 # An image backbone adapts more slowly than a language model.
@@ -38,6 +37,7 @@ def with_defaults(
         _ROWS_PER_REPLICA, -(-_FEWEST_ROWS // hardware.replicas)
     )
     has_pictures = any(isinstance(feature, Picture) for feature in inputs)
+    has_crop = any(isinstance(feature, Picture) and feature.crop for feature in inputs)
     epochs = _PICTURE_EPOCHS if has_pictures else _EPOCHS
     return dataclasses.replace(
         recipe,
@@ -47,14 +47,13 @@ def with_defaults(
         batch_size=None if recipe.batch_tokens else batch_size,
         buckets=recipe.buckets or AUTO_BUCKETS,
         balance=recipe.balance or ((recipe.target,) if is_label else ("none",)),
-        augment=recipe.augment or (("crop",) if has_pictures else ("none",)),
+        augment=recipe.augment or (("crop",) if has_crop else ("none",)),
         monitor=recipe.monitor or ("auc" if len(target.names) == 2 else "macro_f1"),
         precision=hardware.precision,  # type: ignore[arg-type]
     )
 
 
 def _eval_split(recipe: Recipe, selection: Selection) -> str:
-    """Unless it is named, never rows that this run, or the one that it starts from, learns."""
     if recipe.fold is not None and recipe.train_split != "train":
         raise UserError(
             f"Folds divide the split 'train'. Leave `fold` out to train on {recipe.train_split!r}."
@@ -65,18 +64,6 @@ def _eval_split(recipe: Recipe, selection: Selection) -> str:
     split = selection.manifest.splits.get(source)
     if recipe.train_split == "validation" or not split or recipe.target not in split.features:
         return "none"
-    earlier = assembly.earlier_run(recipe)
-    if (
-        earlier
-        and earlier.data == selection.manifest.digest()
-        and earlier.config["train_split"] == source
-        and (recipe.fold is None or earlier.config["fold"] != recipe.fold)
-    ):
-        rows = "the split 'validation'" if recipe.fold is None else f"fold {recipe.fold}"
-        raise UserError(
-            f"The run {recipe.model} has trained on {rows}, so a score there would flatter. "
-            "Start from a run that has not, or give --eval-split none."
-        )
     return "validation"
 
 

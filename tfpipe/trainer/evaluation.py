@@ -1,16 +1,18 @@
 """`tfpipe evaluate`, and the validation inside training."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfpipe import storage
+from tfpipe.arguments import checked
 from tfpipe.errors import UserError, check_choice, listing
 from tfpipe.features.classes import Categorical
 from tfpipe.features.label import Label
 from tfpipe.features.multilabel import Multilabel
-from tfpipe.loader.reading import reporting_damage
+from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
 from tfpipe.models.network import Network
 from tfpipe.recipe import is_none
@@ -18,33 +20,49 @@ from tfpipe.trainer import hardware as hardwares
 from tfpipe.trainer import metrics
 from tfpipe.trainer.hardware import Hardware
 from tfpipe.trainer.inference import Predictor
+from tfpipe.trainer.learnt import Overlap, describe
 from tfpipe.trainer.run import Run
 
+# With more logits than this, the model runs again for each pass that the metrics make.
+_MOST_LOGITS_KEPT = 1 << 27
+_LOGITS_PER_BLOCK = 1 << 22
 
-@reporting_damage()
+
+@checked
 def evaluate(
     run: storage.PathLike,
     shards: storage.PathLike,
     *,
     split: str | None = None,
+    fold: int | None = None,
     by: str | Sequence[str] = (),
     strategy: str = "auto",
     precision: str = "auto",
 ) -> dict[str, Any]:
     """A run's metrics on a split: by default the split, or fold, that it was validated on.
 
+    Rows that it has learnt a real share of are scored only if `split` or `fold` names them.
     `by` names label features; the result's `by` then holds the metrics for each of their classes.
     """
     hardware = hardwares.choose(strategy, precision, [storage.absolute(shards)])
     opened = Run.open(run)
-    fold = opened.config["fold"] if split is None else None
-    validated_on = opened.config["eval_split"]
-    split = split or ("validation" if is_none(validated_on) else validated_on)
-    selection = Selection.open(shards, split, fold)
+    is_named = split is not None or fold is not None
+    if not is_named:
+        fold, validated_on = opened.config["fold"], opened.config["eval_split"]
+        split = None if is_none(validated_on) else validated_on
+    selection = Selection.of(Shards.open(shards), split or "validation", fold)
+    opened.check_inputs(selection)
+    name = describe(split or "validation", fold)
+    overlap = opened.learnt().overlap(selection, opened.inputs, name)
+    if not is_named:
+        advice = "Name other rows with --split or --fold, or these to score them all the same."
+        overlap.refuse(f"The run {run}", advice)
     network = load_network(opened, selection, hardware)
-    validator = Validator(opened, network, hardware, selection, [by] if isinstance(by, str) else by)
+    groups = [by] if isinstance(by, str) else by
+    validator = Validator(opened, network, hardware, selection, overlap, groups)
     thresholds = opened.metrics().get("thresholds") or dict.fromkeys(opened.target.names, 0.5)
-    return validator(list(thresholds.values()))["validation"]
+    with selection.shards.explaining_failures():
+        return validator(list(thresholds.values()))["validation"]
 
 
 def load_network(run: Run, selection: Selection, hardware: Hardware) -> Network:
@@ -61,6 +79,7 @@ class Validator:
         network: Network,
         hardware: Hardware,
         selection: Selection,
+        overlap: Overlap,
         by: Sequence[str] = (),
     ) -> None:
         self._target, self._features = run.target, selection.manifest.spec.features
@@ -72,10 +91,11 @@ class Validator:
             )
         for name in by:
             check_choice("label feature", name, [f.name for f in present if isinstance(f, Label)])
-        self._by = by
+        strata = selection.split.cell_strata
+        self._by = {name: np.unique(np.array(strata[name])[selection.cells]) for name in by}
+        self.overlap, self._rows = overlap, selection.rows
         self._numbers = self._class_numbers(selection)
-        inputs = run.config["inputs"]
-        self.predictor = Predictor(network, hardware, selection, inputs, [run.target.name, *by])
+        self.predictor = Predictor(run, network, hardware, selection, [run.target.name, *by])
 
     def _class_numbers(self, selection: Selection) -> np.ndarray:
         """The run's number for each of the shards' classes, which another conversion may shift."""
@@ -89,26 +109,55 @@ class Validator:
 
     def __call__(self, thresholds: list[float] | None = None) -> dict[str, Any]:
         """`validation`, and for a multilabel target `thresholds`: the best ones, if not given."""
-        parts = list(self.predictor)
-        logits = np.concatenate([logits for logits, _ in parts])
-        kept = {name: np.concatenate([each[name] for _, each in parts]) for name in parts[0][1]}
+        classes, result = self._target.names, {}
+        kept = list(self._blocks()) if self._rows * len(classes) <= _MOST_LOGITS_KEPT else None
+        if not isinstance(self._target, Multilabel):
+            thresholds = None
+        else:
+            thresholds = thresholds or metrics.best_thresholds(
+                lambda: (block[:2] for block in kept or self._blocks()), len(classes)
+            )
+            result["thresholds"] = dict(zip(classes, thresholds, strict=True))
+
+        def score(feature: str | None = None, number: int = 0) -> dict[str, Any]:
+            """Of all rows, or of those in one class of a `by` feature."""
+            row_ids: list[np.ndarray] = []
+
+            def blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+                row_ids.clear()
+                for logits, labels, others in kept or self._blocks():
+                    rows = slice(None) if feature is None else others[feature] == number
+                    row_ids.append(others["row_id"][rows])
+                    yield logits[rows], labels[rows]
+
+            found, is_learnt = metrics.score(blocks, classes, thresholds), self.overlap.is_learnt
+            learnt = None if is_learnt is None else int(is_learnt[np.concatenate(row_ids)].sum())
+            return {"rows": found["rows"], "learnt_rows": learnt} | found
+
+        validation = score()
+        for name, numbers in self._by.items():
+            names = self._features[name].names  # type: ignore[attr-defined]
+            validation.setdefault("by", {})[name] = {names[n]: score(name, n) for n in numbers}
+        return result | {"validation": validation}
+
+    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
+        """Logits, labels in the run's numbers, and `row_id` with the `by` features."""
+        parts, size = [], 0
+        for part in self.predictor:
+            parts.append(part)
+            if (size := size + part[0].size) >= _LOGITS_PER_BLOCK:
+                yield self._join(parts)
+                parts, size = [], 0
+        if parts:
+            yield self._join(parts)
+
+    def _join(self, parts: list) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+        logits, kept = tf.nest.map_structure(lambda *each: np.concatenate(each), *parts)
         if not np.isfinite(logits).all():
             raise UserError("The model's outputs are not finite. Look for NaN in the inputs.")
-        classes, labels, result = self._target.names, kept[self._target.name], {}
-        if isinstance(self._target, Multilabel):
-            labels = labels @ (self._numbers[:, None] == np.arange(len(classes)))
-            scores = metrics.probabilities(logits, is_multilabel=True)
-            thresholds = thresholds or metrics.best_thresholds(labels, scores)
-            result["thresholds"] = dict(zip(classes, thresholds, strict=True))
-        else:
-            labels, thresholds = self._numbers[labels], None
-
-        def score(rows: Any) -> dict[str, Any]:
-            return metrics.score(logits[rows], labels[rows], classes, thresholds)
-
-        validation = score(slice(None))
-        for name in self._by:
-            names = self._features[name].names  # type: ignore[attr-defined]
-            groups = {names[n]: score(kept[name] == n) for n in np.unique(kept[name])}
-            validation.setdefault("by", {})[name] = groups
-        return result | {"validation": validation}
+        labels, others = kept[self._target.name], {n: kept[n] for n in ("row_id", *self._by)}
+        if not isinstance(self._target, Multilabel):
+            return logits, self._numbers[labels], others
+        flags, (rows, theirs) = np.zeros(logits.shape, bool), np.nonzero(labels)
+        flags[rows, self._numbers[theirs]] = True
+        return logits, flags, others

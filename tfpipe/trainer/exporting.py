@@ -10,31 +10,32 @@ from typing import Any
 import tensorflow as tf
 
 from tfpipe import storage
+from tfpipe.arguments import checked
 from tfpipe.errors import UserError, check_choice
 from tfpipe.features.base import Feature
 from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
 from tfpipe.features.tokens import Tokens
 from tfpipe.models import hub
-from tfpipe.models.network import KERAS_FILE, Network
+from tfpipe.models.keras_file import KERAS_FILE
+from tfpipe.models.network import Network
 from tfpipe.tokenizer.bundle import FACTS, read_bundle
 from tfpipe.trainer import files
 from tfpipe.trainer.run import MODEL, Run
 
 
+@checked
 def export(run: storage.PathLike, output: storage.PathLike, *, format: str) -> None:
     """Writes the run's model into the new or empty folder `output`."""
     writers = {"saved-model": _saved_model, "keras": _keras, "transformers": _transformers}
     check_choice("format", format, writers)
-    opened, folder = Run.open(run), storage.absolute(output)
-    files.check_is_empty(folder, "the export")
-    writers[format](opened, folder)
+    opened = Run.open(run)
+    with files.new_folder(storage.absolute(output), "the export") as folder:
+        writers[format](opened, folder)
 
 
 def _keras(run: Run, folder: str) -> None:
-    model = run.network().model
-    with files.writable(folder) as local:
-        model.save(os.path.join(local, KERAS_FILE))
+    run.network().model.save(os.path.join(folder, KERAS_FILE))
 
 
 def _transformers(run: Run, folder: str) -> None:

@@ -2,38 +2,53 @@
 
 import os
 import posixpath
-import tempfile
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import tensorflow as tf
 
 from tfpipe import storage
-from tfpipe.errors import UserError, listing
+from tfpipe.errors import UserError, listing, plain_disk_errors
+from tfpipe.scratch import scratch_folder
 
 gfile = tf.io.gfile
 
+_UNFINISHED = ".tfpipe-unfinished"
 
-def _hidden(path: str) -> str:
+
+@contextmanager
+def _replacing(path: str) -> Iterator[str]:
+    """A path to write to. The file then takes the place of `path`, whole and synced."""
     folder, name = posixpath.split(path)
-    gfile.makedirs(folder)
-    return storage.join(folder, f".{name}.partial")
+    partial = storage.join(folder, f".{name}.partial")
+    try:
+        with plain_disk_errors(path):
+            gfile.makedirs(folder)
+            yield partial
+            storage.sync(partial)
+            gfile.rename(partial, path, overwrite=True)
+            storage.sync(folder)
+    except BaseException:
+        with suppress(tf.errors.OpError):
+            gfile.remove(partial)
+        raise
 
 
 def write(path: str, content: bytes) -> None:
-    """The file appears only when whole."""
-    with gfile.GFile(partial := _hidden(path), "wb") as file:
+    with _replacing(path) as partial, gfile.GFile(partial, "wb") as file:
         file.write(content)
-    gfile.rename(partial, path, overwrite=True)
 
 
 def copy_folder(source: str, target: str) -> None:
-    """The files directly in `source`. Each appears only when whole."""
+    """All but hidden files."""
     for name in gfile.listdir(source):
-        if not name.startswith(".") and not gfile.isdir(storage.join(source, name)):
-            partial = _hidden(path := storage.join(target, name))
-            gfile.copy(storage.join(source, name), partial, overwrite=True)
-            gfile.rename(partial, path, overwrite=True)
+        if not name.startswith("."):
+            if gfile.isdir(path := storage.join(source, name)):
+                copy_folder(path, storage.join(target, name))
+            else:
+                with _replacing(storage.join(target, name)) as partial:
+                    gfile.copy(path, partial, overwrite=True)
 
 
 @contextmanager
@@ -42,7 +57,7 @@ def readable(folder: str) -> Iterator[str]:
     if not storage.is_remote(folder):
         yield folder
         return
-    with tempfile.TemporaryDirectory() as local:
+    with scratch_folder(None) as local:
         copy_folder(folder, local)
         yield local
 
@@ -51,14 +66,39 @@ def readable(folder: str) -> Iterator[str]:
 def writable(folder: str) -> Iterator[str]:
     """A local folder whose files then replace those of the same names in `folder`."""
     is_remote = storage.is_remote(folder)
-    gfile.makedirs(folder)
-    with tempfile.TemporaryDirectory(prefix=".", dir=None if is_remote else folder) as local:
-        yield local
-        if is_remote:
-            copy_folder(local, folder)
-        else:
+    with plain_disk_errors(folder):
+        gfile.makedirs(folder)
+        with scratch_folder(None if is_remote else folder) as scratch:
+            os.mkdir(local := os.path.join(scratch, "new"))
+            yield local
+            if is_remote:
+                copy_folder(local, folder)
+                return
+            for name in storage.files_below(local):
+                storage.sync(os.path.join(local, name))
             for name in os.listdir(local):
-                os.replace(os.path.join(local, name), os.path.join(folder, name))
+                if os.path.isdir(target := os.path.join(folder, name)):
+                    shutil.rmtree(target)
+                os.replace(os.path.join(local, name), target)
+            storage.sync(folder)
+
+
+@contextmanager
+def new_folder(folder: str, purpose: str) -> Iterator[str]:
+    """As `writable`, for a folder that is new, empty, or left unfinished by this function."""
+    marker, is_new = storage.join(folder, _UNFINISHED), not gfile.exists(folder)
+    if not gfile.exists(marker):
+        check_is_empty(folder, purpose)
+    try:
+        with writable(folder) as local:
+            yield local
+            write(marker, b"")
+    except BaseException:
+        with suppress(OSError):
+            if is_new:
+                os.rmdir(folder)
+        raise
+    gfile.remove(marker)
 
 
 def check_is_empty(folder: str, purpose: str) -> None:

@@ -18,12 +18,14 @@ from tfpipe.loader.stream import open_stream
 from tfpipe.models.network import Network
 from tfpipe.trainer.feed import Feed, make_static
 from tfpipe.trainer.hardware import Hardware
+from tfpipe.trainer.run import Run
 
 # For each replica. A CPU is fastest when a batch's activations stay in its cache.
 _CPU_TOKENS, _CPU_ROWS = 2048, 16
 _ACCELERATOR_TOKENS, _ACCELERATOR_ROWS = 16_384, 64
 _UNCOMPILED_BUCKETS = 32
 _STEPS_AHEAD = 8
+_LOGITS_PER_BATCH = 1 << 22
 # One batch leaves cores idle between its matrix products. Two give a quarter more rows a second.
 _CPU_BATCHES_AT_ONCE = 2
 
@@ -38,18 +40,20 @@ def _run_ahead(items: Iterator, count: int) -> Iterator:
 class Predictor:
     def __init__(
         self,
+        run: Run,
         network: Network,
         hardware: Hardware,
         selection: Selection,
-        inputs: Sequence[str],
         labels: Sequence[str] = (),
     ) -> None:
         """`labels` are further features to return beside the logits."""
-        features = selection.manifest.spec.features
-        has_tokens = any(isinstance(features[name], TokenSequence) for name in inputs)
+        inputs = run.config["inputs"]
+        has_tokens = any(isinstance(feature, TokenSequence) for feature in run.inputs)
         tokens, rows = (_CPU_TOKENS, _CPU_ROWS)
         if hardware.device != "CPU":
             tokens, rows = (_ACCELERATOR_TOKENS, _ACCELERATOR_ROWS)
+        most_rows = max(1, _LOGITS_PER_BATCH // len(run.task.classes))
+        tokens = min(tokens, most_rows * max(selection.split.lengths[0], 1))
         stream = open_stream(
             selection,
             features=[*inputs, *labels],

@@ -6,19 +6,22 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
+from tfpipe import limits
 from tfpipe.errors import UserError
 from tfpipe.models.network import Network
 from tfpipe.recipe import Recipe
 from tfpipe.trainer import checkpoints, files
+from tfpipe.trainer.evaluation import Validator
 from tfpipe.trainer.feed import Feed
 from tfpipe.trainer.hardware import Hardware
+from tfpipe.trainer.learnt import Learnt
 from tfpipe.trainer.optimizer import Schedule
 from tfpipe.trainer.reporting import Reporter, one_line, scalars_of
 from tfpipe.trainer.run import MODEL, Run
@@ -50,6 +53,8 @@ def epoch_ends(feed: Feed, recipe: Recipe) -> list[int]:
     if not recipe.steps:
         return list(itertools.islice(ends, recipe.epochs))
     last = recipe.steps * recipe.accumulate
+    if last > limits.EPOCHS * feed.steps_in(0):
+        raise UserError(f"{recipe.steps:,} `steps` are over {limits.EPOCHS:,} epochs of this data.")
     return [*itertools.takewhile(lambda end: end < last, ends), last]
 
 
@@ -73,6 +78,7 @@ def _noting_sigterm() -> Iterator[threading.Event]:
 @dataclass
 class Loop:
     run: Run
+    learnt: Learnt
     recipe: Recipe
     hardware: Hardware
     network: Network
@@ -80,7 +86,7 @@ class Loop:
     stepper: Stepper
     schedule: Schedule
     ends: list[int]
-    validate: Callable[[], dict[str, Any]] | None
+    validate: Validator | None
 
     def __call__(self) -> Progress:
         saved = checkpoints.restore(self.run.path("checkpoints"), self.stepper.state)

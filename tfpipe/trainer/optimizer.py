@@ -3,6 +3,7 @@
 Keras's optimizers clip before the reduction, so their update grows with the replica count.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,13 +46,16 @@ class AdamW:
     ) -> None:
         """Call it in the strategy's scope. `weights` are Keras variables."""
         self.variables = [weight.value for weight in weights]
+        self._constraints = [weight.constraint for weight in weights]
         self._rates = [_NEW_HEAD_RATE if any(w is h for h in new_head) else 1.0 for w in weights]
         self._decays = [
             weight_decay * (len(weight.shape) > 1 and "embedding" not in weight.path)
             for weight in weights
         ]
         self._schedule, self._clip_norm, self._scales_loss = schedule, clip_norm, scales_loss
-        self._moments = [[tf.Variable(tf.zeros(v.shape)) for _ in range(2)] for v in self.variables]
+        self._moments = [
+            [tf.Variable(tf.zeros(v.shape, v.dtype)) for _ in range(2)] for v in self.variables
+        ]
         self._updates = tf.Variable(0)
         self._applied = tf.Variable(0.0)
         self.loss_scale = tf.Variable(_FIRST_LOSS_SCALE if scales_loss else 1.0)
@@ -74,23 +78,26 @@ class AdamW:
         rate, applied = go * self._schedule.rate(self._updates), self._applied + go
         betas = [1 - go * (1 - beta) for beta in (_BETA_1, _BETA_2)]
         powers = [beta ** tf.maximum(applied, 1) for beta in (_BETA_1, _BETA_2)]
-        each = zip(self.variables, gradients, self._moments, self._rates, self._decays, strict=True)
-        for variable, gradient, (first, second), multiplier, decay in each:
-            own_rate = rate if multiplier == 1 else rate * multiplier
-            if decay:
+        for number, (variable, gradient) in enumerate(zip(self.variables, gradients, strict=True)):
+            multiplier, (first, second) = self._rates[number], self._moments[number]
+            cast = functools.partial(tf.cast, dtype=variable.dtype)
+            own_rate = cast(rate if multiplier == 1 else rate * multiplier)
+            if decay := self._decays[number]:
                 assign_here(variable, variable * (1 - own_rate * decay))
             tf.raw_ops.ResourceApplyAdam(
                 var=variable.handle,
                 m=first.handle,
                 v=second.handle,
-                beta1_power=powers[0],
-                beta2_power=powers[1],
+                beta1_power=cast(powers[0]),
+                beta2_power=cast(powers[1]),
                 lr=own_rate,
-                beta1=betas[0],
-                beta2=betas[1],
+                beta1=cast(betas[0]),
+                beta2=cast(betas[1]),
                 epsilon=_EPSILON,
-                grad=tf.math.multiply_no_nan(gradient, factor),
+                grad=cast(tf.math.multiply_no_nan(gradient, factor)),
             )
+            if constrain := self._constraints[number]:
+                assign_here(variable, constrain(tf.identity(variable)))
         assign_here(self._updates, self._updates + 1)
         assign_here(self._applied, applied)
         if not self._scales_loss:

@@ -4,55 +4,56 @@ Rows are predicted in whatever order is fastest, and put back in order in files 
 """
 
 import os
-import tempfile
+import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 import pandas as pd
 
 from tfpipe import storage
-from tfpipe.errors import UserError, check_choice
-from tfpipe.loader.reading import reporting_damage
+from tfpipe.arguments import checked
+from tfpipe.errors import UserError, check_choice, plain_disk_errors
 from tfpipe.loader.selection import Selection
+from tfpipe.scratch import scratch_folder
 from tfpipe.trainer import hardware as hardwares
 from tfpipe.trainer import metrics
+from tfpipe.trainer.destination import Destination
 from tfpipe.trainer.evaluation import load_network
 from tfpipe.trainer.hardware import Hardware
 from tfpipe.trainer.inference import Predictor
+from tfpipe.trainer.learnt import CANNOT_TELL, describe
 from tfpipe.trainer.run import Run
-from tfpipe.trainer.table import Strings, Table, score_columns
+from tfpipe.trainer.table import Scores, Strings, Table, read_gaps, score_columns
 from tfpipe.trainer.unlabelled import Unlabelled
 
 Runs = storage.PathLike | Sequence[storage.PathLike]
+Data: TypeAlias = storage.PathLike | pd.DataFrame
 
 
-@reporting_damage()
-def predict(runs: Runs, data: Any, output: storage.PathLike | None = None, **options: Any) -> Any:
+@checked
+def predict(runs: Runs, data: Data, output: storage.PathLike | None = None, **options: Any) -> Any:
     """A DataFrame with a row for each row of `data`, also written to `output` if given.
 
     `data` is shards, a table, a DataFrame or a folder of pictures. `options` are `split`,
     `columns`, `out_of_fold`, `data_dir`, `strategy` and `precision`, as for the command.
     """
-    with _predicting(runs, data, output, **options) as table:
-        if output is not None:
-            table.write(storage.absolute(output))
-        return pd.concat(table.blocks(), ignore_index=True)
+    with _predict(runs, data, output, **options) as table:
+        return table.frame()
 
 
-@reporting_damage()
-def predict_to_file(runs: Runs, data: Any, output: storage.PathLike, **options: Any) -> int:
+def predict_to_file(runs: Runs, data: Data, output: storage.PathLike, **options: Any) -> int:
     """As `predict`, without holding the result in memory. Returns the number of rows."""
-    with _predicting(runs, data, output, **options) as table:
-        table.write(storage.absolute(output))
-        return len(table.scores)
+    with _predict(runs, data, output, **options) as table:
+        return len(table)
 
 
+@checked
 @contextmanager
-def _predicting(
+def _predict(
     runs: Runs,
-    data: Any,
+    data: Data,
     output: storage.PathLike | None,
     *,
     split: str | None = None,
@@ -62,65 +63,99 @@ def _predicting(
     strategy: str = "auto",
     precision: str = "auto",
 ) -> Iterator[Table]:
-    opened = [Run.open(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    opened = _open_runs(runs)
     first = opened[0]
-    for run in opened:
-        if run.task != first.task:
-            raise UserError(f"{run.folder} and {first.folder} predict different classes.")
     names = [columns] if isinstance(columns, str) else columns or []
     wanted = [name for each in names for name in each.split(",")]
-    score_names = list(score_columns(first, np.zeros((0, len(first.task.classes)))))
-    unlabelled = Unlabelled(data, split, data_dir, [n for n in wanted if n not in score_names])
-    target = "" if output is None else storage.absolute(output)
-    if target and (target == unlabelled.path or storage.is_folder(target)):
-        raise UserError(f"{target} is the input or a folder. Give a new file for the predictions.")
-    if out_of_fold:
-        _check_folds(opened, unlabelled)
-
-    # Beside the output, since the system's temporary folder is often small or held in memory.
-    near = os.path.dirname(target) if os.path.isdir(os.path.dirname(target)) else None
-    with tempfile.TemporaryDirectory(prefix=".tfpipe-", dir=near) as scratch:
+    scored = score_columns(first)
+    unlabelled = Unlabelled(data, split, data_dir, [n for n in wanted if n not in scored])
+    destination = None if output is None else Destination(output)
+    near = destination.nearby if destination else None
+    with plain_disk_errors(near or "the temporary folder"), scratch_folder(near) as scratch:
         hardware = hardwares.choose(strategy, precision, [unlabelled.shards_path(scratch)])
-        selections = [unlabelled.select(run, scratch, out_of_fold) for run in opened]
-        features = selections[0].manifest.spec.features
-        strings = [name for name in features if features[name].kind == "string"]
-        strings = [name for name in strings if name not in score_names]
+        if out_of_fold:
+            selections = _held_out_folds(opened, unlabelled)
+        else:
+            selections = [unlabelled.select(run, scratch) for run in opened]
+        selection, gaps = selections[0], read_gaps(selections[0])
+        if any(each.split.rows != selection.split.rows for each in selections):
+            raise UserError("The runs' specs read this table differently. Convert it to shards.")
+        features = selection.manifest.spec.features
+        strings = [n for n in features if features[n].kind == "string" and n not in scored]
         for name in wanted:
-            check_choice("column", name, [*strings, *score_names])
-        shown = wanted or [*strings, *score_names]
-        yield Table(
-            first,
-            _average(opened, selections, hardware, os.path.join(scratch, "scores")),
-            {
-                name: Strings(selections[0], name, os.path.join(scratch, f"strings-{number}"))
+            check_choice("column", name, dict.fromkeys([*strings, *scored]))
+        shown = wanted or [*strings, *scored]
+        if destination:
+            destination.check(unlabelled, first, shown)
+
+        with open(os.path.join(scratch, "scores"), "w+b") as file:
+            parts = [each.cells.tobytes() if out_of_fold else b"" for each in selections]
+            sharers, kept = Counter(parts), set(shown)
+            averaged = len(first.task.classes) if len(sharers) < len(parts) else 0
+            scores = Scores(file, {n: scored[n] for n in scored if n in kept}, averaged)
+            for run, own, part in zip(opened, selections, parts, strict=True):
+                _add_scores(scores, run, own, hardware, 1 / sharers[part])
+            texts = {
+                name: Strings(selection, name, os.path.join(scratch, f"strings-{number}"))
                 for number, name in enumerate(strings)
-                if name in shown
-            },
-            shown,
-            hardware.is_chief,
-        )
+                if name in kept
+            }
+            table = Table(first.task.classes, selection.split.rows, scores, texts, gaps, shown)
+            if destination and hardware.is_chief:
+                with destination.open(scratch) as written:
+                    table.write(written)
+            _note_rows_left_out(selection, len(gaps))
+            yield table
 
 
-def _check_folds(runs: list[Run], unlabelled: Unlabelled) -> None:
-    folds = runs[0].spec.folds
-    if not (unlabelled.is_shards and folds) or {run.config["fold"] for run in runs} != set(
-        range(folds.count)
-    ):
+def _open_runs(runs: Runs) -> list[Run]:
+    opened = [Run.open(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not opened:
+        raise UserError("`runs` names no run.")
+    for run in opened:
+        if run.task != opened[0].task:
+            raise UserError(f"{run.folder} and {opened[0].folder} predict different classes.")
+    return opened
+
+
+def _held_out_folds(runs: list[Run], unlabelled: Unlabelled) -> list[Selection]:
+    """For each run, the fold that it left out, or that an earlier stage of it did."""
+    shards, records = unlabelled.shards, [run.learnt() for run in runs]
+    folds = shards and shards.manifest.spec.folds
+    held = [next((s for s in each.stages[::-1] if s.fold is not None), None) for each in records]
+    stages = [stage for stage in held if stage]
+    if not (shards and folds and all(held)) or {s.fold for s in stages} != set(range(folds.count)):
         raise UserError(
             "Out-of-fold prediction takes the shards, and a run for each of their folds."
         )
-    if {run.data for run in runs} != {Selection.open(unlabelled.path, "train").manifest.digest()}:
+    if {stage.data for stage in stages} != {shards.manifest.digest()}:
         raise UserError("Out-of-fold prediction takes the very shards that the runs trained on.")
+    selections = [Selection.of(shards, "validation", stage.fold) for stage in stages]
+    for run, learnt, stage, selection in zip(runs, records, stages, selections, strict=True):
+        overlap = learnt.overlap(selection, run.inputs, describe("validation", stage.fold))
+        overlap.refuse(f"The run {run.folder}", "Its predictions would not be out of fold.")
+        if overlap.is_learnt is None:
+            print(f"{run.folder} may have learnt its fold: {CANNOT_TELL}.", file=sys.stderr)
+    return selections
 
 
-def _average(runs: list[Run], selections: list[Selection], hardware: Hardware, path: str) -> Any:
-    shape = (selections[0].split.rows, len(runs[0].task.classes))
-    scores = np.memmap(path, np.float32, "w+", shape=shape)
-    for run, selection in zip(runs, selections, strict=True):
-        sharers = sum(np.array_equal(selection.cells, other.cells) for other in selections)
-        network = load_network(run, selection, hardware)
-        for logits, kept in Predictor(network, hardware, selection, run.config["inputs"]):
-            scores[kept["row_id"]] += (
-                metrics.probabilities(logits, run.task.is_multilabel) / sharers
+def _add_scores(
+    scores: Scores, run: Run, selection: Selection, hardware: Hardware, weight: float
+) -> None:
+    network = load_network(run, selection, hardware)
+    with selection.shards.explaining_failures():
+        for logits, kept in Predictor(run, network, hardware, selection):
+            scores.add(
+                kept["row_id"], metrics.probabilities(logits, run.task.is_multilabel) * weight
             )
-    return scores
+
+
+def _note_rows_left_out(selection: Selection, gaps: int) -> None:
+    if gaps:
+        print(f"Rows that were skipped or empty have no prediction: {gaps:,}.", file=sys.stderr)
+    if selection.manifest.skipped_rows and not selection.split.stamp:
+        print(
+            "Shards of format 1 do not place their skipped rows, so any such rows are missing. "
+            "Convert again for a row for each row of the source.",
+            file=sys.stderr,
+        )

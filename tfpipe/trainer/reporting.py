@@ -11,10 +11,11 @@ from tfpipe.errors import brief, listing
 from tfpipe.loader.balance import Mix, stratum_names
 from tfpipe.spec import Spec
 from tfpipe.trainer import files
+from tfpipe.trainer.learnt import CANNOT_TELL
 
 SCALARS = ("loss", "accuracy", "auc", "average_precision", "macro_f1")
 
-_CLASSES_SHOWN = 12
+_CLASSES_SHOWN, _CLASSES_SCORED = 12, 30
 
 
 def describe_mix(mix: Mix, spec: Spec) -> str:
@@ -43,16 +44,25 @@ def one_line(metrics: dict[str, Any]) -> str:
 
 def describe_metrics(metrics: dict[str, Any]) -> str:
     lines = [f"{metrics['rows']:,} rows: {one_line(metrics)}"]
-    is_square = isinstance(metrics["confusion_matrix"][0][0], int)
-    for (name, f1), counts in zip(metrics["f1"].items(), metrics["confusion_matrix"], strict=True):
-        line = f"  {brief(name)}: f1 {f1:.4f}, true rate {metrics['true_rate'][name]:.4f}"
-        line += f", mean probability {metrics['mean_probability'][name]:.4f}"
-        lines.append(
-            line + f", predicted as {counts}" * (is_square and len(counts) <= _CLASSES_SHOWN)
-        )
+    if (learnt := metrics.get("learnt_rows")) is None:
+        lines.append(f"  How many of them the run has trained on is unknown: {CANNOT_TELL}.")
+    else:
+        lines.append(f"  The run has trained on {learnt:,} of them, counting equal inputs.")
+    rates, matrix = metrics["true_rate"], metrics["confusion_matrix"]
+    is_square = matrix and len(matrix) <= _CLASSES_SHOWN and isinstance(matrix[0][0], int)
+    shown = set(sorted(rates, key=rates.get, reverse=True)[:_CLASSES_SCORED])
+    for number, (name, f1) in enumerate(metrics["f1"].items()):
+        if name in shown:
+            line = f"  {brief(name)}: f1 {f1:.4f}, true rate {rates[name]:.4f}"
+            line += f", mean probability {metrics['mean_probability'][name]:.4f}"
+            lines.append(f"{line}, predicted as {matrix[number]}" if is_square else line)
+    if len(rates) > len(shown):
+        lines.append(f"  and {len(rates) - len(shown):,} rarer classes, which the JSON form lists")
     for feature, groups in metrics.get("by", {}).items():
         for name, group in groups.items():
             lines.append(f"{feature} {brief(name)}, {group['rows']:,} rows: {one_line(group)}")
+            if group["learnt_rows"]:
+                lines[-1] += f"; {group['learnt_rows']:,} trained on"
     return "\n".join(lines)
 
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from tfpipe import storage
+from tfpipe.arguments import checked
 from tfpipe.errors import UserError, listing, require_extra
 from tfpipe.features.base import Feature
 from tfpipe.features.classes import Categorical
@@ -15,17 +16,20 @@ from tfpipe.features.multilabel import Multilabel
 from tfpipe.features.text import Text
 from tfpipe.loader.reading import read_file
 from tfpipe.loader.selection import Selection
-from tfpipe.models import vision
-from tfpipe.models.network import Network, Task, TextNetwork, TokenUsage, load_keras_file
+from tfpipe.models import custom, hub, keras_file, vision
+from tfpipe.models.network import Network, Task, TextNetwork, TokenUsage, layers_with_weights
 from tfpipe.shards.manifest import read_versioned, used_ids_file
 from tfpipe.spec import Spec, parse_spec
 from tfpipe.tokenizer.bundle import FACTS
 from tfpipe.trainer import files
+from tfpipe.trainer.learnt import Learnt, Stage, sources_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN = "run.json"
 METRICS = "metrics.json"
 MODEL = "model"
+
+_LEARNT_KEYS = "learnt.keys"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +42,11 @@ class Run:
     """`text`, `image` or `custom`."""
     data: str
     """The shards' digest."""
+    replicas: int | None = None
+    """Those that it started on, to which a token budget's batches are fitted."""
+    stages: list[dict[str, Any]] | None = None
+    """`Learnt.stages`, this run being the last. Format 1 has none."""
+    chance: float = 0.0
 
     @property
     def target(self) -> Categorical:
@@ -63,22 +72,40 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         return json.loads(read_file(self.path(METRICS)))
 
-    def write(self) -> None:
+    def learnt(self) -> Learnt:
+        if self.stages is None:
+            return Learnt.nothing(*_format_1_stages(self, seen=[]))
+        keys = np.frombuffer(read_file(self.path(_LEARNT_KEYS)), "<u8")
+        return Learnt(tuple(Stage(**each) for each in self.stages), keys, self.chance)
+
+    def write(self, learnt: Learnt) -> None:
         described = {key: value for key, value in vars(self).items() if key != "folder"}
-        described |= {"spec": self.spec.to_dict()}
+        described |= {
+            "spec": self.spec.to_dict(),
+            "stages": list(map(vars, learnt.stages)),
+            "chance": learnt.chance,
+        }
         header = {"format": "tfpipe-run", "format_version": FORMAT_VERSION}
         files.write(self.path(RUN), storage.to_json(header | described))
+        files.write(self.path(_LEARNT_KEYS), learnt.keys.tobytes())
 
     @classmethod
     def find(cls, folder: storage.PathLike) -> Self | None:
         folder = storage.absolute(folder)
         path = storage.join(folder, RUN)
-        if not files.gfile.exists(path):
+        try:
+            stored, version = read_versioned(read_file(path), path, "tfpipe-run", FORMAT_VERSION)
+        except FileNotFoundError:
             return None
-        stored = read_versioned(read_file(path), path, "tfpipe-run", FORMAT_VERSION)
         try:
             stored["spec"] = parse_spec(stored["spec"], path)
-            return cls(folder=folder, **stored)
+            run = cls(folder=folder, **stored)
+            if version == 1 and not any(getattr(each, "crop", None) for each in run.inputs):
+                # It named crop by default, where that did nothing.
+                run.config["augment"] = [a for a in run.config["augment"] if a != "crop"] or [
+                    "none"
+                ]
+            return run
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged ({error!r}).") from None
 
@@ -101,8 +128,12 @@ class Run:
                 return TextNetwork(folder, self.task, usage)
             if self.model_kind == "image":
                 require_extra("vision", "keras_hub")
-                return vision.ImageNetwork(load_keras_file(folder))
-            return Network(load_keras_file(folder))
+            model, own_precision = keras_file.load(folder)
+        if self.stages is None:  # Format 1 stored the layers that it froze as frozen.
+            for layer in layers_with_weights(model)[: self.config["freeze_layers"] or 0]:
+                layer.trainable = True
+        is_image = self.model_kind == "image"
+        return vision.ImageNetwork(model) if is_image else Network(model, own_precision)
 
     def check_inputs(self, selection: Selection) -> None:
         for ours in self.inputs:
@@ -119,7 +150,8 @@ class Run:
                         "the run. Convert the data with the run's spec."
                     )
             if isinstance(ours, Text) and isinstance(theirs, Text):
-                vocabulary = vocabulary_of(self.folder, ours)
+                facts = read_file(self.path(f"{ours.stored_in}/{FACTS}"))
+                vocabulary = json.loads(facts)["vocabulary"]
                 check_vocabulary(selection, theirs, vocabulary, self.folder, ours.tokenizer)
 
 
@@ -127,14 +159,25 @@ def task_of(target: Categorical) -> Task:
     return Task(target.names, isinstance(target, Multilabel))
 
 
-def vocabulary_of(folder: str, feature: Text) -> str:
-    return json.loads(read_file(storage.join(folder, f"{feature.stored_in}/{FACTS}")))["vocabulary"]
+def _format_1_stages(run: Run, seen: list[str]) -> list[Stage]:
+    """Such a run names only the model that it started from, which may be a run that is gone."""
+    split, model = run.config["train_split"], run.config["model"]
+    sources = sources_of(run.spec, split)
+    own = Stage(data=run.data, split=split, fold=run.config["fold"], sources=sources)
+    earlier = Run.find(model)
+    if earlier and earlier.stages is None and earlier.folder not in seen:
+        return [*_format_1_stages(earlier, [*seen, run.folder]), own]
+    is_first = not earlier and (custom.names_function(model) or hub.is_here(model))
+    return [own] if is_first else [Stage(), own]
 
 
 def check_vocabulary(
     selection: Selection, feature: Text, vocabulary: str, model: str, tokenizer: str
 ) -> None:
-    if vocabulary_of(selection.folder, feature) != vocabulary:
+    if (
+        json.loads(selection.shards.read(f"{feature.stored_in}/{FACTS}"))["vocabulary"]
+        != vocabulary
+    ):
         raise UserError(
             f"The model {model!r} has another vocabulary than {feature.tokenizer!r}, which "
             f"tokenized the shards. Set `tokenizer: {tokenizer}` in the spec and convert again."
@@ -143,14 +186,15 @@ def check_vocabulary(
 
 def token_usage(selection: Selection, feature: str) -> TokenUsage:
     """In all splits, since one network serves training and validation."""
-    path = storage.join(selection.folder, used_ids_file(selection.manifest.spec, feature))
-    used = np.flatnonzero(np.unpackbits(np.frombuffer(read_file(path), np.uint8)))
+    bitmap = selection.shards.read(used_ids_file(selection.manifest.spec, feature))
+    used = np.flatnonzero(np.unpackbits(np.frombuffer(bitmap, np.uint8)))
     longest = max(split.lengths[-1] for split in selection.manifest.splits.values())
     return TokenUsage(
         np.union1d(used, [getattr(selection.manifest.spec.features[feature], "pad_id", 0)]), longest
     )
 
 
+@checked
 def load_model(run: storage.PathLike) -> keras.Model:
     """A run's Keras model, in float32. It takes what the loader gives, and returns logits."""
     return Run.open(run).network().model

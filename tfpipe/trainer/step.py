@@ -107,13 +107,18 @@ class Stepper:
 
     def _replica_step(self, batch: dict[str, Any]) -> None:
         weights = batch["sample_weight"]
-        with tf.GradientTape() as tape, keras.StatelessScope(self._seed_states()) as scope:
-            logits = tf.cast(self._model(batch["inputs"], training=True), tf.float32)
+        with tf.GradientTape() as tape:
+            with keras.StatelessScope(self._seed_states(), collect_losses=True) as scope:
+                logits = tf.cast(self._model(batch["inputs"], training=True), tf.float32)
+            penalties = [w.regularizer(w) for w in self._model.trainable_weights if w.regularizer]
             loss = tf.reduce_sum(self._objective.losses(logits, batch, self.epoch) * weights)
-            penalised = loss + sum(self._model.losses) * tf.reduce_sum(weights)
+            penalty = sum(
+                tf.reduce_sum(tf.cast(each, tf.float32)) for each in scope.losses + penalties
+            )
+            penalised = loss + penalty * tf.reduce_sum(weights)
             scaled = penalised / self._rows_per_update * self._optimizer.loss_scale
         gradients = tape.gradient(scaled, self._optimizer.variables, unconnected_gradients="zero")
-        gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
+        gradients = [tf.cast(tf.convert_to_tensor(gradient), tf.float32) for gradient in gradients]
         for weight in self._model.non_trainable_weights:  # Such as batch norm's statistics.
             if (value := scope.get_current_value(weight)) is not None:
                 assign_here(weight.value, value)

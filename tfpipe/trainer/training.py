@@ -7,10 +7,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from tfpipe import locking, storage
-from tfpipe.errors import UserError, check_choice
+from tfpipe.arguments import checked
+from tfpipe.errors import UserError, check_choice, plain_disk_errors
 from tfpipe.features.text import Text
 from tfpipe.loader.drawing import Randomness
-from tfpipe.loader.reading import reporting_damage
+from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
 from tfpipe.loader.stream import open_stream
 from tfpipe.recipe import MAY_CHANGE, Recipe, is_none, make_recipe
@@ -19,14 +20,20 @@ from tfpipe.trainer import hardware as hardwares
 from tfpipe.trainer.evaluation import Validator
 from tfpipe.trainer.feed import Feed
 from tfpipe.trainer.hardware import Hardware
+from tfpipe.trainer.learnt import describe
 from tfpipe.trainer.loop import Loop, Progress, epoch_ends
 from tfpipe.trainer.objective import Objective, prior_logits
 from tfpipe.trainer.optimizer import AdamW, Schedule
 from tfpipe.trainer.run import METRICS, Run
 from tfpipe.trainer.step import Stepper
 
+_FLATTERY_ADVICE = (
+    "Take those rows out, or start from a run that has not learnt them. "
+    "--eval-split none does not validate, and --eval-split validation does so all the same."
+)
 
-@reporting_damage()
+
+@checked
 def train(
     shards: storage.PathLike,
     output: storage.PathLike,
@@ -42,8 +49,13 @@ def train(
     recipe = make_recipe(config, options)
     paths = [storage.absolute(shards), storage.absolute(output)]
     hardware = hardwares.choose(recipe.strategy, recipe.precision, paths)
-    loop = prepare(paths[0], paths[1], recipe, hardware)
-    run = loop.run
+    opened = Shards.open(paths[0])
+    with plain_disk_errors(paths[1]), opened.explaining_failures():
+        return _train(prepare(opened, paths[1], recipe, hardware), opened)
+
+
+def _train(loop: Loop, shards: Shards) -> dict[str, Any]:
+    run, hardware = loop.run, loop.hardware
     if run.is_finished:
         print(f"{run.folder} has already finished.", file=sys.stderr)
         return run.metrics()
@@ -51,7 +63,7 @@ def train(
     is_guarded = hardware.is_chief and not storage.is_remote(run.folder)
     with locking.exclusive(run.folder, "training") if is_guarded else nullcontext():
         if hardware.is_chief:
-            _begin(loop, paths[0])
+            _begin(loop, shards)
         progress = loop()
         results = _results(progress, hardware)
         if hardware.is_chief:
@@ -61,34 +73,47 @@ def train(
     return results
 
 
-def _begin(loop: Loop, shards: str) -> None:
+def _begin(loop: Loop, shards: Shards) -> None:
     run = loop.run
-    run.write()
+    run.write(loop.learnt)
     for feature in run.inputs:
         if isinstance(feature, Text) and feature.stored_in:
-            files.copy_folder(storage.join(shards, feature.stored_in), run.path(feature.stored_in))
+            for file in shards.manifest.files:
+                if file.path.startswith(f"{feature.stored_in}/") and ".." not in file.path:
+                    files.write(run.path(file.path), shards.read(file.path))
     print(f"Training with the {loop.hardware}.", file=sys.stderr)
     if not loop.validate:
         print("There is no split to validate on, so the last epoch is kept.", file=sys.stderr)
     print(reporting.describe_mix(loop.feed.plan.mix, run.spec), file=sys.stderr)
+    if loop.validate and (problem := loop.validate.overlap.problem):
+        print(f"The run {problem}, so its scores there flatter.", file=sys.stderr)
 
 
-def prepare(shards: str, output: str, recipe: Recipe, hardware: Hardware) -> Loop:
+def prepare(shards: Shards, output: str, recipe: Recipe, hardware: Hardware) -> Loop:
     """Checks and builds everything, and writes nothing."""
     if not (existing := Run.find(output)):
         files.check_is_empty(output, "the run")
-    selection = Selection.open(shards, recipe.train_split, recipe.fold)
+    selection = Selection.of(shards, recipe.train_split, recipe.fold)
     check_choice(
         "target (a label or multilabel feature)", recipe.target, selection.split.class_counts
     )
     kind, inputs = assembly.choose_inputs(recipe, selection)
+    is_named = bool(recipe.eval_split)
     recipe = defaults.with_defaults(recipe, selection, inputs, hardware)
+    learnt = assembly.learnt_before(recipe).after(selection, recipe.fold, inputs)
+    validation = None
+    if recipe.eval_split and not is_none(recipe.eval_split):
+        validation = Selection.of(shards, recipe.eval_split, recipe.fold)
+        overlap = learnt.overlap(validation, inputs, describe(recipe.eval_split, recipe.fold))
+        if not (is_named or existing):
+            overlap.refuse("Once trained, this run", _FLATTERY_ADVICE)
     run = Run(
         folder=output,
         spec=selection.manifest.spec,
         config=json.loads(json.dumps(dataclasses.asdict(recipe))),
         model_kind=kind,
         data=selection.manifest.digest(),
+        replicas=(existing and recipe.batch_tokens and existing.replicas) or hardware.replicas,
     )
     with hardware.strategy.scope():
         network = assembly.build_network(recipe, selection, kind, inputs, run.task)
@@ -116,10 +141,15 @@ def prepare(shards: str, output: str, recipe: Recipe, hardware: Hardware) -> Loo
         buckets=recipe.buckets,
         batch_size=recipe.batch_size,
         batch_tokens=recipe.batch_tokens,
-        replicas=hardware.replicas,
+        replicas=run.replicas or hardware.replicas,
         randomness=Randomness(recipe.seed, shuffle=True),
         augment=None if is_none(recipe.augment) else recipe.augment,
     )
+    if any(shape.rows % hardware.replicas for shape in stream.plan.shapes):
+        raise UserError(
+            f"The batches of {output} are fitted to {run.replicas} replica(s), and do not divide "
+            f"among {hardware.replicas}. Resume on as many as before, or give a new folder."
+        )
     feed = Feed(stream, hardware, for_devices)
     ends = epoch_ends(feed, recipe)
     schedule = Schedule(
@@ -142,11 +172,8 @@ def prepare(shards: str, output: str, recipe: Recipe, hardware: Hardware) -> Loo
         rows = recipe.accumulate * selection.rows / feed.steps_in(0)
         accumulates = recipe.accumulate > 1
         stepper = Stepper(network, objective, optimizer, hardware, rows, accumulates, recipe.seed)
-    validate = None
-    if recipe.eval_split and not is_none(recipe.eval_split):
-        validation = Selection.open(shards, recipe.eval_split, recipe.fold)
-        validate = Validator(run, network, hardware, validation)
-    return Loop(run, recipe, hardware, network, feed, stepper, schedule, ends, validate)
+    validate = Validator(run, network, hardware, validation, overlap) if validation else None
+    return Loop(run, learnt, recipe, hardware, network, feed, stepper, schedule, ends, validate)
 
 
 def _check_is_same(existing: Run, run: Run) -> None:

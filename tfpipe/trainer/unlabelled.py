@@ -16,9 +16,9 @@ from tfpipe.features.base import Feature
 from tfpipe.features.picture import Picture
 from tfpipe.features.string import String
 from tfpipe.features.text import Text
-from tfpipe.loader.reading import read_file
+from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
-from tfpipe.shards.manifest import MANIFEST, Manifest
+from tfpipe.shards.manifest import MANIFEST
 from tfpipe.spec import Source, Spec
 from tfpipe.trainer import files
 from tfpipe.trainer.run import Run
@@ -34,31 +34,43 @@ class Unlabelled:
         """`extras` are columns to pass through, besides the spec's string features."""
         is_path = isinstance(data, str | os.PathLike)
         self.path = storage.absolute(data) if is_path else ""
-        self.is_shards = is_path and files.gfile.exists(storage.join(self.path, MANIFEST))
+        is_shards = is_path and files.gfile.exists(storage.join(self.path, MANIFEST))
+        self.shards = Shards.open(self.path) if is_shards else None
         self._frame = None if is_path else data
         self._split, self._extras = split, extras
         self._base = storage.absolute(data_dir or posixpath.dirname(self.path))
 
     def shards_path(self, scratch: str) -> str:
-        return self.path if self.is_shards else scratch
+        return self.path if self.shards else scratch
 
-    def select(self, run: Run, scratch: str, out_of_fold: bool) -> Selection:
-        if out_of_fold:
-            return Selection.open(self.path, "validation", run.config["fold"])
-        if self.is_shards:
-            splits = Manifest.read(self.path, read_file).splits
+    def select(self, run: Run, scratch: str) -> Selection:
+        if self.shards:
+            splits = self.shards.manifest.splits
             likely = (name for name in (*_DEFAULT_SPLITS, *splits) if name in splits)
-            return Selection.open(self.path, self._split or next(likely))
+            return Selection.of(self.shards, self._split or next(likely))
         spec = self._spec(run)
         # Runs that encode alike, such as the folds of one model, share one conversion.
         encodings = [
             replace(each, tokenizer="") if isinstance(each, Text) else each
             for each in spec.features.values()
         ]
-        folder = storage.join(scratch, hashlib.sha256(repr(encodings).encode()).hexdigest())
+        folder = storage.join(
+            scratch,
+            hashlib.sha256(
+                repr([encodings, spec.splits[_SPLIT][0].to_dict()]).encode()
+            ).hexdigest(),
+        )
         if not storage.exists(folder):
             convert(spec, self._base, folder, Settings())
-        return Selection.open(folder, _SPLIT)
+        return Selection.of(Shards.open(folder), _SPLIT)
+
+    def has_inputs_of(self, run: Run) -> bool:
+        """Whether this is a table with all the columns that the run reads."""
+        wanted = list({column for each in run.inputs for column in each.columns})
+        try:
+            return len(available_columns(self._source(run), self._base, wanted)) == len(wanted)
+        except UserError:
+            return False
 
     def _spec(self, run: Run) -> Spec:
         source, inputs = self._source(run), list(run.inputs)
@@ -95,6 +107,7 @@ class Unlabelled:
             if fnmatch.fnmatch(posixpath.basename(name), posixpath.basename(pattern))
         ]
         like = next(iter(listed or (sources if self._split else [])), Source(files=(name,)))
+        like = replace(like, keep_empty_rows=True)
         if self._frame is not None:
             return replace(like, files=(), folder=(), frame=self._frame)
         return replace(like, files=(name,), folder=())

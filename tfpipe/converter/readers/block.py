@@ -30,7 +30,9 @@ class Block:
     unreadable: dict[int, str] = field(default_factory=dict)
     """Place -> reason, for rows that are not in `columns`."""
     extents: np.ndarray | None = None
-    """`[rows, 2]`: the offset and size of each record in a plain TFRecord file."""
+    """`[rows, 3]`: the offset, size and check of each record in a plain TFRecord file."""
+    empty: frozenset[int] = frozenset()
+    """The places of rows without any value. They are in `columns` only if the source keeps them."""
 
 
 def fold_name(name: str) -> str:

@@ -73,7 +73,7 @@ def read(path: str, source: Source, wanted: Collection[str], delimiter: str) -> 
         for text in _whole_rows(body, stream, quoting if quoted else None, lines):
             if header.is_spaced and quoted:
                 text = quoting.spaces.sub(rb"\1\2", text)
-            block, count = _parse(text, header, positions, quoted, rows)
+            block, count = _parse(text, header, positions, quoted, rows, source.keep_empty_rows)
             rows += count
             yield block
 
@@ -137,7 +137,9 @@ def _whole_rows(text: bytes, stream: Any, quoting: _Quoting | None, lines: int) 
     while True:
         more = stream.read(BLOCK_BYTES)
         if not more:
-            text += b"\n"
+            text = text and text.rstrip(b"\r\n") + b"\n"
+        elif text.endswith(b"\r") and more.startswith(b"\n"):
+            text, more = text + b"\n", more[1:] or stream.read(1) or b"\n"
         if quoting:
             end = quoting.rows.match(text).end()  # type: ignore[union-attr]
         else:
@@ -162,7 +164,12 @@ def _whole_rows(text: bytes, stream: Any, quoting: _Quoting | None, lines: int) 
 
 
 def _parse(
-    text: bytes, header: _Header, positions: dict[str, int], quoted: bool, rows_before: int
+    text: bytes,
+    header: _Header,
+    positions: dict[str, int],
+    quoted: bool,
+    rows_before: int,
+    keeps_empty: bool | None,
 ) -> tuple[Block, int]:
     """The block, and how many rows `text` held, readable or not."""
     passed: list[int] = []
@@ -185,22 +192,30 @@ def _parse(
             delimiter=header.delimiter,
             quote_char='"' if quoted else False,
             newlines_in_values=True,
+            ignore_empty_lines=len(keys) > 1,  # In a single column, that is how an empty row looks.
             invalid_row_handler=note_ragged,
         ),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.binary())),
+        arrow_csv.ConvertOptions(
+            column_types=dict.fromkeys(keys, pa.binary()),
+            null_values=[""],
+            strings_can_be_null=len(keys) == 1,
+            quoted_strings_can_be_null=False,
+        ),
     )
     count = len(table) + len(passed)
     numbers = rows_before + np.delete(np.arange(1, count + 1), np.array(passed, int) - 1)
-    blank = np.zeros(0, int)
-    if len(keys) > 1:  # In a single column, an empty text or the column's name may be data.
+    # In a single column, an empty text in quotes or the column's name may be data.
+    empty, repeats = np.flatnonzero(flags(table[0].is_null())), np.zeros(0, int)
+    if len(keys) > 1:
         repeats = _rows_matching(table, [rf"^(\xEF\xBB\xBF)?\Q{name}\E$" for name in header.names])
         unreadable |= dict.fromkeys(numbers[repeats].tolist(), "it repeats the header. Remove it.")
-        blank = np.union1d(_rows_matching(table, [r"^\s*$"] * len(keys)), repeats)
-    kept = np.delete(np.arange(len(table)), blank)
+        empty = _rows_matching(table, [r"^\s*$"] * len(keys))
+    kept = np.delete(np.arange(len(table)), repeats if keeps_empty else np.union1d(empty, repeats))
     columns = {name: table[number].combine_chunks() for name, number in positions.items()}
-    if len(blank):
+    if len(kept) < len(table):
         columns = {name: cells.take(kept) for name, cells in columns.items()}
-    return Block(columns, header.names, numbers[kept], unreadable=unreadable), count
+    places = frozenset(numbers[empty].tolist())
+    return Block(columns, header.names, numbers[kept], unreadable=unreadable, empty=places), count
 
 
 def _rows_matching(table: pa.Table, patterns: list[str]) -> np.ndarray:

@@ -17,10 +17,14 @@ _STRAY_TYPES |= {".pdf", ".py", ".tsv", ".txt", ".xlsx", ".xml", ".xmp", ".yaml"
 _COLUMNS = ("path", "folder", "name")
 
 
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() == "__macosx"
+
+
 def _is_stray(relative: str) -> bool:
     parts = relative.lower().split("/")
     return (
-        any(part.startswith(".") or part == "__macosx" for part in parts)
+        any(map(_is_hidden, parts))
         or parts[-1] in _STRAY_NAMES
         or posixpath.splitext(parts[-1])[1] in _STRAY_TYPES
     )
@@ -30,7 +34,7 @@ def read(base: str, folder: str, wanted: Collection[str]) -> Iterator[Block]:
     root = storage.join(base, folder)
     if not storage.is_folder(root):
         raise UserError("no such folder. Paths start from --data-dir, else from the spec's folder.")
-    names = [name for name in storage.files_below(root) if not _is_stray(name)]
+    names = [name for name in storage.files_below(root, _is_hidden) if not _is_stray(name)]
     top = posixpath.basename(posixpath.normpath(root))
     cells = (
         [storage.join(folder, name) for name in names],

@@ -8,7 +8,7 @@ import pyarrow as pa
 from tfpipe import ragged
 from tfpipe.converter.readers.block import Block
 from tfpipe.errors import UserError
-from tfpipe.shards import records
+from tfpipe.shards import index, records
 from tfpipe.shards.parsing import Examples
 from tfpipe.spec import Source
 
@@ -26,7 +26,8 @@ def read(path: str, source: Source, wanted: Collection[str] | None) -> Iterator[
             numbers, kept = count + 1 + np.arange(len(group)), ~examples.is_bad
             absent = ragged.lists(pa.nulls(0), np.zeros(kept.sum(), int))
             sizes = np.array(list(map(len, group))) + records.FRAME_BYTES
-            extents = np.stack([offset + ragged.offsets_of(sizes)[:-1], sizes], axis=1)
+            starts = offset + ragged.offsets_of(sizes)[:-1]
+            extents = np.stack([starts, sizes, index.checks_of(group)], axis=1)
             yield Block(
                 {n: columns.get(n, absent) for n in available if wanted is None or n in wanted},
                 list(available),

@@ -1,0 +1,53 @@
+"""A Keras model in a run: stored as its author built it, with what Keras's file leaves out."""
+
+import json
+import os
+from collections.abc import Iterator
+
+import keras
+
+from tfpipe.errors import UserError
+
+KERAS_FILE = "model.keras"
+
+_LAYERS_FILE = "layers.json"
+
+
+def all_layers(model: keras.Layer) -> Iterator[keras.Layer]:
+    return model._flatten_layers()
+
+
+def save(model: keras.Model, own_precision: list[keras.Layer], folder: str) -> None:
+    """Layers within a layer that builds them are not stored as frozen, so that is noted too."""
+    model.save(os.path.join(folder, KERAS_FILE))
+    layers = list(all_layers(model))
+    notes = {
+        "own_precision": [n for n, layer in enumerate(layers) if layer in own_precision],
+        "frozen": [n for n, layer in enumerate(layers) if not layer.trainable],
+    }
+    with open(os.path.join(folder, _LAYERS_FILE), "w", encoding="utf-8") as file:
+        json.dump(notes, file)
+
+
+def load(folder: str) -> tuple[keras.Model, list[keras.Layer]]:
+    """The model, and the layers that have a precision of their own.
+
+    Keras's safe mode runs no stored code, and imports only Keras's own packages.
+    """
+    try:
+        model = keras.saving.load_model(os.path.join(folder, KERAS_FILE), compile=False)
+    except (TypeError, ValueError, ImportError) as error:
+        reason = str(error).strip().splitlines()[0][:200]
+        raise UserError(
+            f"Cannot load the run's model ({reason}). Layers and functions of your own must be "
+            "registered with `keras.saving.register_keras_serializable`, and then imported with "
+            "--import package.module. A Lambda cannot hold a `lambda`."
+        ) from None
+    if not os.path.exists(path := os.path.join(folder, _LAYERS_FILE)):  # Run format 1.
+        return model, []
+    with open(path, encoding="utf-8") as file:
+        notes = json.load(file)
+    layers, frozen = list(all_layers(model)), set(notes["frozen"])
+    for number, layer in enumerate(layers):  # Outer layers first, since each sets all within it.
+        layer.trainable = number not in frozen
+    return model, [layers[number] for number in notes["own_precision"]]
