@@ -56,7 +56,7 @@ def plain_disk_errors(where: str) -> Iterator[None]:
     except Exception as error:
         for code in _DISK_ERRORS:
             if os.strerror(code) in str(error) and not getattr(error, "filename", None):
-                named = re.search(rf"(/[^;\n]*); {os.strerror(code)}", str(error))
+                named = re.search(rf"(?:^| )(/[^;}}\n]*); {os.strerror(code)}", str(error))
                 raise OSError(code, os.strerror(code), named[1] if named else where) from None
         raise
 

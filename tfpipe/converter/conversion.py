@@ -13,7 +13,7 @@ from tfpipe.converter import workspace
 from tfpipe.converter.building import DEFAULT_SHARD_SIZE, Job, Settings
 from tfpipe.converter.sources import chunks_of, inputs_of
 from tfpipe.converter.workspace import Workspace
-from tfpipe.errors import UserError
+from tfpipe.errors import UserError, plain_disk_errors
 from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
 from tfpipe.shards.manifest import File, Manifest
@@ -62,7 +62,7 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
         assets |= needed
     spec = replace(spec, features=features)
 
-    with workspace.claim(folder):
+    with plain_disk_errors(folder), workspace.claim(folder):
         current = workspace.current_manifest(folder)
         if current and current.adopted != settings.adopting:
             verb = "adopt" if current.adopted else "shard"

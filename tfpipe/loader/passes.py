@@ -37,13 +37,18 @@ def epoch_by_epoch(
         state.insert(keys, _int64(epoch + 1, tf.minimum(shortest, given)))
 
         @plain
-        def count(number: tf.Tensor, element: Any) -> Any:
+        def count(number: tf.Tensor) -> tf.Tensor:
             key = tf.where(number >= shortest, _int64(_EPOCH)[0], _UNUSED)
             state.insert(_int64(key, _GIVEN), _int64(epoch + 1, number))
-            return element
+            return number
 
+        # A call for every element would cost a third of the speed, so it is left out where it can be.
+        counted_from = tf.maximum(tf.cast(length or 0, tf.int64), skipped + 1)
+        numbers = tf.data.Dataset.range(skipped + 1, counted_from).concatenate(
+            tf.data.Dataset.range(counted_from, _UNKNOWN).map(count)
+        )
         elements = make_epoch(epoch).take(tf.cast(is_end, tf.int64) - 1)
-        return elements.enumerate(skipped + 1).map(count)
+        return tf.data.Dataset.zip(elements, numbers).map(plain(lambda element, _: element))
 
     options = tf.data.Options()
     # The epoch is read as the iterator is made, before any view beside it can reach the end.

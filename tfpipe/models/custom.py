@@ -4,7 +4,6 @@ import importlib
 import os
 import re
 import sys
-import warnings
 from types import ModuleType
 from typing import Any
 
@@ -50,8 +49,7 @@ def build(name: str, specs: dict[str, Any], outputs: int) -> Network:
         keras.config.set_dtype_policy(earlier)
     if tuple(getattr(logits, "shape", ()))[1:] != (outputs,):
         raise UserError(f"{name} must return a model, or its logits, of shape [rows, {outputs}].")
-    # Keras asks that inputs be named after their keys, but a feature's name may not suit a layer.
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with keras_file.quiet_about_names():
         model = keras.Model(inputs, logits)
     own = [each for each in keras_file.all_layers(model) if each.dtype_policy is not unnamed]
     network = Network(model, own)
@@ -72,7 +70,7 @@ def _check_gives_logits(name: str, model: keras.Model) -> None:
 
 
 def _check_opens_again(name: str, network: Network) -> None:
-    with scratch_folder(None) as folder, warnings.catch_warnings(action="ignore"):
+    with scratch_folder(None) as folder:
         try:
             network.save(folder)
             keras_file.load(folder)

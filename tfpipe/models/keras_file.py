@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterator
 
 import keras
@@ -15,6 +16,11 @@ _LAYERS_FILE = "layers.json"
 
 def all_layers(model: keras.Layer) -> Iterator[keras.Layer]:
     return model._flatten_layers()
+
+
+def quiet_about_names() -> warnings.catch_warnings:
+    """Keras wants inputs named after their keys, but a feature's name may suit no layer."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
 def save(model: keras.Model, own_precision: list[keras.Layer], folder: str) -> None:
@@ -35,7 +41,8 @@ def load(folder: str) -> tuple[keras.Model, list[keras.Layer]]:
     Keras's safe mode runs no stored code, and imports only Keras's own packages.
     """
     try:
-        model = keras.saving.load_model(os.path.join(folder, KERAS_FILE), compile=False)
+        with quiet_about_names():
+            model = keras.saving.load_model(os.path.join(folder, KERAS_FILE), compile=False)
     except (TypeError, ValueError, ImportError) as error:
         reason = str(error).strip().splitlines()[0][:200]
         raise UserError(

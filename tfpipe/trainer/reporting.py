@@ -18,7 +18,7 @@ SCALARS = ("loss", "accuracy", "auc", "average_precision", "macro_f1")
 _CLASSES_SHOWN, _CLASSES_SCORED = 12, 30
 
 
-def describe_mix(mix: Mix, spec: Spec) -> str:
+def describe_mix(mix: Mix, spec: Spec, target: str) -> str:
     if not mix.features:
         return "Classes come at their natural shares."
     features: list[Any] = [spec.features[name] for name in mix.features]
@@ -31,6 +31,11 @@ def describe_mix(mix: Mix, spec: Spec) -> str:
         lines.append(f"  {name}: {natural:.1%} -> {share:.1%}, {share / natural:.2f} an epoch")
     if len(drawn) > _CLASSES_SHOWN:
         lines.append(f"  and {len(drawn) - _CLASSES_SHOWN:,} commoner classes")
+    if others := [name for name in mix.features if name != target]:
+        lines.append(
+            f"  Probabilities are true within each class of {listing(others)}. If the inputs do "
+            "not reveal it, they follow its drawn shares."
+        )
     return "\n".join(lines)
 
 

@@ -84,7 +84,7 @@ def _begin(loop: Loop, shards: Shards) -> None:
     print(f"Training with the {loop.hardware}.", file=sys.stderr)
     if not loop.validate:
         print("There is no split to validate on, so the last epoch is kept.", file=sys.stderr)
-    print(reporting.describe_mix(loop.feed.plan.mix, run.spec), file=sys.stderr)
+    print(reporting.describe_mix(loop.feed.plan.mix, run.spec, run.target.name), file=sys.stderr)
     if loop.validate and (problem := loop.validate.overlap.problem):
         print(f"The run {problem}, so its scores there flatter.", file=sys.stderr)
 
@@ -106,7 +106,7 @@ def prepare(shards: Shards, output: str, recipe: Recipe, hardware: Hardware) -> 
         validation = Selection.of(shards, recipe.eval_split, recipe.fold)
         overlap = learnt.overlap(validation, inputs, describe(recipe.eval_split, recipe.fold))
         if not (is_named or existing):
-            overlap.refuse("Once trained, this run", _FLATTERY_ADVICE)
+            overlap.refuse("The run, counting all its stages,", _FLATTERY_ADVICE)
     run = Run(
         folder=output,
         spec=selection.manifest.spec,
