@@ -31,6 +31,10 @@ def with_probabilities(inputs, outputs):
     return keras.layers.Dense(outputs, activation="softmax")(inputs["x"])
 
 
+def with_softmax_op(inputs, outputs):
+    return keras.ops.softmax(dense(inputs, outputs))
+
+
 class Unregistered(keras.layers.Layer):
     def call(self, x):
         return x
@@ -68,7 +72,8 @@ class Block(keras.layers.Layer):
 
 
 def particular(inputs, outputs):
-    x = keras.layers.Dense(4, name="first")(inputs["x"])
+    x = (first := keras.layers.Dense(4, name="first"))(inputs["x"])
+    first.bias.trainable = False
     x = (block := Block(name="block"))(keras.layers.Dropout(0.25, name="drop")(x))
     block.inner.trainable = False
     x = keras.layers.Dense(4, dtype="float64", name="wide")(x)

@@ -78,7 +78,7 @@ def test_an_absurd_recipe_is_refused(reviews, tiny_bert, tmp_path, option):
         (lambda s: tfpipe.predict(s, ["some text"]), "`data` should be .* or a DataFrame"),
         (lambda s: tfpipe.predict(s, s, colums="id"), "Did you mean 'columns'"),
         (lambda s: tfpipe.predict([], s), "names no run"),
-        (lambda s: tfpipe.train(s), "missing a required argument: 'output'"),
+        (lambda s: tfpipe.export(s), "missing a required argument: 'output'"),
         (lambda s: tfpipe.rebalance([1], "y"), "`dataset` should be"),
         (lambda s: tfpipe.inspect(s, plot=s / "manifest.json"), "does not end in .png"),
     ],

@@ -18,13 +18,14 @@ _HOMES = {
     "demo": "tfpipe.showcase",
     "evaluate": "tfpipe.trainer.evaluation",
     "export": "tfpipe.trainer.exporting",
+    "init": "tfpipe.proposal.initializing",
     "inspect": "tfpipe.inspection.report",
     "load": "tfpipe.loader.loading",
     "load_model": "tfpipe.trainer.run",
     "predict": "tfpipe.trainer.prediction",
     "rebalance": "tfpipe.loader.operators",
     "shard": "tfpipe.converter.conversion",
-    "train": "tfpipe.trainer.training",
+    "train": "tfpipe.starting",
     "verify": "tfpipe.shards.verification",
 }
 __all__ = ["UserError"]

@@ -16,6 +16,17 @@ from tfpipe.errors import UserError, brief, suggest
 
 F = TypeVar("F", bound=Callable)
 
+
+@typing.runtime_checkable
+class DataFrame(typing.Protocol):
+    """pandas's, without the wait for its import."""
+
+    iloc: Any
+    columns: Any
+
+
+Data: typing.TypeAlias = str | os.PathLike[str] | DataFrame
+
 _KINDS: dict[Any, tuple[Any, str]] = {
     bool: (bool | np.bool_ | numbers.Integral, "True or False"),
     int: (numbers.Integral, "a whole number"),
@@ -61,7 +72,9 @@ def _fits(value: Any, hint: Any) -> bool:
     if origin is collections.abc.Mapping:  # A pandas Series too.
         return hasattr(value, "items") and all(_fits(each, inner[1]) for _, each in value.items())
     if origin in _LISTS:
-        if isinstance(value, str | bytes) or not np.iterable(value):
+        value = np.asarray(value) if hasattr(value, "__array__") else value
+        is_keyed = isinstance(value, dict) and inner[0] is not str
+        if is_keyed or isinstance(value, str | bytes) or not np.iterable(value):
             return False
         if not isinstance(value, collections.abc.Sized):  # A look would use a generator up.
             return origin is collections.abc.Iterable

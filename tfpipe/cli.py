@@ -63,6 +63,28 @@ def _demo(parser: Parser) -> Action:
     return run
 
 
+def _init(parser: Parser) -> Action:
+    """write the spec that a table or a folder suggests"""
+    parser.add_argument("data", metavar="DATA", help="a table, or a folder with a folder a class")
+    parser.add_argument("test", metavar="TEST", nargs="?", help="the same, to predict on")
+    parser.add_argument("-o", "--output", metavar="SPEC.yaml", help="default: only print it")
+    parser.add_argument("--target", metavar="COLUMN", help="the column to predict")
+    parser.add_argument("--inputs", metavar="A,B", help="the columns to read (default: inferred)")
+    parser.add_argument("--model", metavar="NAME", help="whose tokenizer to use")
+
+    def run(data: str, output: str | None = None, **options: Any) -> None:
+        from tfpipe import storage
+        from tfpipe.proposal.initializing import as_yaml, propose, write_new
+
+        proposal = propose(data, **options)
+        print(
+            write_new(storage.absolute(output), proposal) if output else as_yaml(proposal, "."),
+            end="",
+        )
+
+    return run
+
+
 def _shard(parser: Parser) -> Action:
     """convert the data that a spec describes into TFRecord shards"""
     parser.add_argument("spec", metavar="SPEC", help="a YAML file; see data_specs/")
@@ -111,11 +133,14 @@ def _verify(parser: Parser) -> Action:
 
 
 def _train(parser: Parser) -> Action:
-    """train a classifier on shards, or resume a run"""
+    """train a classifier on a table, a folder or shards, or resume a run"""
     from tfpipe.recipe import Recipe
 
-    parser.add_argument("shards", metavar="SHARDS")
-    _output(parser, "RUN", "folder for the run")
+    parser.add_argument(
+        "shards", metavar="DATA", help="a table, a folder of classes, a spec or shards"
+    )
+    # Not required here, so that all missing options are named in one message.
+    parser.add_argument("-o", "--output", metavar="RUN", help="folder for the run")
     parser.add_argument(
         "--config", metavar="FILE", help="YAML with these options; flags override it"
     )
@@ -140,9 +165,14 @@ def _train(parser: Parser) -> Action:
 
 
 def _evaluate(parser: Parser) -> Action:
-    """score a run on a split"""
+    """score a run on a split, a table or a folder"""
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("shards", metavar="SHARDS")
+    parser.add_argument(
+        "shards",
+        metavar="DATA",
+        nargs="?",
+        help="shards, a table or a folder (default: the run's own shards)",
+    )
     parser.add_argument("--split", metavar="NAME", help="default: the one it was validated on")
     parser.add_argument("--fold", type=int, metavar="K", help="a fold of the training split")
     parser.add_argument("--by", nargs="+", metavar="FEATURE", help="also for each class of a label")
@@ -189,7 +219,7 @@ def _export(parser: Parser) -> Action:
     return lambda **options: tfpipe.export(**options)
 
 
-_VERBS = (_demo, _shard, _adopt, _inspect, _verify, _train, _evaluate, _predict, _export)
+_VERBS = (_demo, _init, _shard, _adopt, _inspect, _verify, _train, _evaluate, _predict, _export)
 
 
 def _parse(arguments: list[str]) -> tuple[Action, dict[str, Any]]:
@@ -217,6 +247,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         workers = options.pop("local_workers", None)
         if workers is not None and launcher.worker_number() is None:
+            from tfpipe.starting import settle
+
+            given = {
+                k: v
+                for k, v in options.items()
+                if k not in ("shards", "output", "config", "import")
+            }
+            settle(options["shards"], options.get("output"), options.get("config"), given)
             return launcher.launch(arguments, workers)
         if module := options.pop("import", None):
             from tfpipe.models.custom import import_module

@@ -17,6 +17,13 @@ class UserError(ValueError):
     """Something the caller can fix. The command prints it and exits with status 2."""
 
 
+class MissingOptions(UserError):
+    def __init__(self, options: dict[str, str]) -> None:
+        """Each option's flag, and what it takes."""
+        self.options = options
+        super().__init__("Give " + ", and ".join(f"{k} ({v})" for k, v in options.items()) + ".")
+
+
 def brief(value: object, limit: int = 60) -> str:
     """A repr, so that control characters in users' text never reach the terminal."""
     text = repr(value) if isinstance(value, str | bytes) else reprlib.repr(value)

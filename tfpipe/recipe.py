@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +12,10 @@ from tfpipe.errors import UserError, check_range
 Strategy = Literal["auto", "tpu", "mirrored", "multi-worker", "single"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 Monitor = Literal["auc", "average_precision", "macro_f1", "accuracy", "loss"]
+
+# What a run folder holds if the run was given no shards.
+SPEC, SHARDS = "spec.yaml", "shards"
+TABLE_MODEL = "tfpipe:table"
 
 # These may change when a run is resumed, since they leave its result alone.
 MAY_CHANGE = ("strategy", "checkpoint_minutes", "checkpoint_steps", "profile_steps")
@@ -36,10 +41,15 @@ def _option(default: Any, meaning: str) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     model: str = _option(
-        dataclasses.MISSING, "Hugging Face name, folder, earlier run, or package.module:function"
+        dataclasses.MISSING,
+        "Hugging Face name, folder, earlier run, or package.module:function (default: by the data)",
     )
-    target: str = _option(dataclasses.MISSING, "the label or multilabel feature to predict")
-    inputs: tuple[str, ...] = _option((), "features the model reads (default: the text or picture)")
+    target: str = _option(
+        dataclasses.MISSING, "the label, or column, to predict (default: the only one)"
+    )
+    inputs: tuple[str, ...] = _option(
+        (), "features, or columns, to read (default: the text or picture)"
+    )
     train_split: str = _option("train", "the split to train on")
     eval_split: str | None = _option(
         None, "the split to validate on, or none (default: validation)"
@@ -101,7 +111,8 @@ class Recipe:
             raise UserError("`profile_steps` is a first and a last update, as in 10,20.")
 
 
-def make_recipe(config: storage.PathLike | None, overrides: dict[str, Any]) -> Recipe:
+def gather_options(config: storage.PathLike | None, overrides: dict[str, Any]) -> tuple[dict, str]:
+    """The unchecked fields of a recipe, and what messages call them."""
     where, given = "Training options", {}
     if config is not None:
         where = storage.as_path(config)
@@ -116,7 +127,11 @@ def make_recipe(config: storage.PathLike | None, overrides: dict[str, Any]) -> R
     for field in dataclasses.fields(Recipe):
         if field.default == () and isinstance(text := given.get(field.name), str):
             given[field.name] = [part.strip() for part in text.split(",")]
-    return options.build(Recipe, given, where)
+    return {k: v for k, v in given.items() if v is not None or k not in ("model", "target")}, where
+
+
+def names_function(model: str) -> bool:
+    return bool(re.fullmatch(r"[\w.]+:\w+", model))
 
 
 def is_none(value: str | tuple[str, ...] | None) -> bool:

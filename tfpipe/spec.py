@@ -4,9 +4,12 @@ import dataclasses
 import os
 import posixpath
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from tfpipe import limits, options, storage
 from tfpipe.errors import UserError, check_range, suggest
@@ -16,6 +19,10 @@ from tfpipe.features.classes import Categorical
 
 RESERVED_NAMES = ("row_id", "sample_weight")
 
+_MOST_SKIPPED_LINES = 1000
+_TABLE_NAME = re.compile(
+    r"(?i)\.(csv|tsv|tab|txt|jsonl|ndjson|parquet|pq|arrow|feather|xls.?|ods|gz|bz2|zst|zip)$"
+)
 _SPLIT_NAME = re.compile(r"\w[\w.-]*")
 
 
@@ -29,15 +36,21 @@ class Source:
     header: tuple[str, ...] | None = None
     delimiter: str | None = None
     quoted: bool | None = None
+    escaped: bool | None = None
+    skip_lines: int | None = None
+    sheet: str | None = None
+    decimal: Literal[".", ","] | None = None
     encoding: str = "utf-8"
     rename: dict[str, str] = field(default_factory=dict)
     constants: dict[str, str] = field(default_factory=dict)
     derive: dict[str, str] = field(default_factory=dict)
     keep_empty_rows: bool | None = None
+    train_only: bool | None = None
 
     def __post_init__(self) -> None:
         if bool(self.files) + bool(self.folder) + (self.frame is not None) != 1:
             raise UserError("give either `files` or `folder`.")
+        check_range(0, _MOST_SKIPPED_LINES, skip_lines=self.skip_lines)
         if self.delimiter is not None and len(self.delimiter.encode()) != 1:
             raise UserError('`delimiter` is one ASCII character; write a tab as "\\t".')
         try:
@@ -49,7 +62,7 @@ class Source:
         given = {key: value for key, value in vars(self).items() if key != "frame"}
         if self.frame is not None:
             given["files"] = ("<DataFrame>",)
-        return {key: value for key, value in given.items() if value or value is False}
+        return {key: value for key, value in given.items() if value or value == 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,11 +88,26 @@ class Holdout(Partition):
 
 @dataclass(frozen=True, kw_only=True)
 class Folds(Partition):
-    count: int
+    count: int = 0
+    column: str | None = None
+    """Holds each row's fold. The converter then sets `count` and `names`."""
+    names: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(2, limits.FOLDS, count=self.count)
+        if self.column is None and not self.count:
+            raise UserError("give a `count`, or the `column` that holds each row's fold.")
+        if self.column is not None and self.stratify:
+            raise UserError("a `column` gives the folds as they are. Remove `stratify`.")
+        check_range(2, limits.FOLDS, count=self.count or None)
+
+    def in_training(self, marks: np.ndarray, fold: int) -> np.ndarray:
+        """Which rows train while `fold` is left out.
+
+        A row's mark is its fold. One that only trains has `count + k` if it shares a group or
+        content with rows of fold k, so that it is left out with them, and else `2 * count`.
+        """
+        return (marks != fold) & (marks != self.count + fold)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +122,9 @@ class Spec:
     @property
     def partitions(self) -> list[Partition]:
         return [part for part in (self.holdout, self.folds) if part]
+
+    def is_training(self, split: str) -> bool:
+        return split == "train" or "train" not in self.splits
 
     def group_column(self, part: Partition) -> str | None:
         """A `group_by` that only the holdout or only the folds give holds for both."""
@@ -132,9 +163,28 @@ SpecLike = storage.PathLike | Mapping[str, Any]
 def read_description(spec: SpecLike) -> tuple[Mapping[str, Any], str, str]:
     """The unchecked mapping, its name for messages, and the folder that its paths start from."""
     if isinstance(spec, Mapping):
-        return spec, "The spec", ""
+        return _with_base(spec, "The spec", "")
     path = storage.as_path(spec)
-    return options.read_yaml(path), path, posixpath.dirname(path)
+    if not (storage.is_folder(path) or is_table(path)):
+        return _with_base(options.read_yaml(path), path, posixpath.dirname(path))
+    raise UserError(f"{path} is data, not a spec. {init_advice(path)}")
+
+
+def _with_base(description: Mapping[str, Any], where: str, folder: str) -> tuple[dict, str, str]:
+    given = options.normal_keys(description, where)
+    data = options.convert(str | None, given.pop("data_dir", None), f"{where}: `data_dir`")
+    return given, where, storage.join(folder, storage.as_path(data)) if data else folder
+
+
+def is_table(path: str) -> bool:
+    return bool(_TABLE_NAME.search(path))
+
+
+def init_advice(path: str) -> str:
+    return (
+        f"`tfpipe init {shlex.quote(path)} --target COLUMN -o spec.yaml` writes a spec for it, "
+        "and `tfpipe train` takes it as it is."
+    )
 
 
 def parse_spec(description: Mapping[str, Any], where: str) -> Spec:
@@ -193,6 +243,10 @@ def _find_problem(spec: Spec) -> str | None:
     for name, feature in spec.features.items():
         if name in RESERVED_NAMES or {*feature.outputs()} & {*spec.features} != {name}:
             return f"the feature name {name!r} is reserved. Rename it, and set `column: {name}`."
+    if any(
+        each.train_only for name in spec.splits if name != "train" for each in spec.splits[name]
+    ):
+        return "`train_only` is for sources of the split 'train'."
     if spec.partitions and "train" not in spec.splits:
         return "`holdout` and `folds` divide the split 'train', but there is none."
     labels = [name for name, each in spec.features.items() if isinstance(each, Categorical)]

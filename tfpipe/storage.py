@@ -28,6 +28,11 @@ def is_remote(path: str) -> bool:
     return "://" in path
 
 
+def is_tensorflows_only(path: str) -> bool:
+    """Whether it is on a file system that TensorFlow has, and pyarrow has not."""
+    return path.startswith("ram://")
+
+
 def as_path(path: PathLike) -> str:
     text = os.fspath(path).removeprefix("file://")
     return text.rstrip("/") if is_remote(text) else os.path.expanduser(text)

@@ -139,3 +139,17 @@ def test_chains_of_equal_keys_are_scipys_components(seed):
     _, expected = connected_components(coo_array(edges))
     found = np.unique(grouping._connect(list(links), 300), return_inverse=True)[1]
     assert found.tolist() == expected.tolist()
+
+
+def test_a_stock_phrase_does_not_chain_groups_but_copies_of_long_texts_do(tmp_path):
+    frame, spec = table(0), {"folds": {"count": 5, "group_by": "author"}}
+    frame = frame.assign(author=frame.id % 200, text=frame.text * 2)
+    frame.loc[frame.lang == 0, "text"] = "[deleted]"
+    frame.loc[[1, 2], "text"] = "The very same long comment, under two names"
+    found = parts(tmp_path, frame, {"text": support.CHARACTERS}, **spec)
+    assert (found.value_counts().tolist(), found[1]) == ([1000] * 5, found[2])
+    frame["text"] = frame.text[frame.id // 2].to_numpy()
+    with pytest.raises(UserError, match="chain .* `split_copies: true`"):
+        parts(
+            tmp_path, frame.assign(author=frame.patient % 200), {"text": support.CHARACTERS}, **spec
+        )

@@ -151,7 +151,8 @@ BAD = {
     "nested.jsonl": (lines().replace('"NA"', '{"a": 1}'), "line 2: .*no feature kind"),
     "empty.jsonl": ("", "no rows"),
     "text.parquet": (HEAD, "Parquet"),
-    "sheet.xlsx": (HEAD, "does not tell its format"),
+    "sheet.xlsx": (HEAD, "no workbook"),
+    "sheet.doc": (HEAD, "does not tell its format"),
 }
 
 

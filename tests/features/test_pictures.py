@@ -91,7 +91,7 @@ def test_mixed_sizes_are_resized_as_pillow_does(tmp_path, inbox):
 
 
 def test_bad_pictures_are_named_at_conversion(tmp_path, inbox):
-    for name in ("good.jpg", "cut.jpg", "cut.png", "vast.png", "old.gif"):
+    for name in ("good.jpg", "cut.jpg", "cut.png", "vast.png", "program.eps"):
         support.photo(0, 200, 200).save(inbox / name)
     for path in inbox.glob("cut.*"):
         path.write_bytes(path.read_bytes()[:-700])

@@ -75,9 +75,11 @@ class Tally(keras.layers.Layer):
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
-@pytest.mark.parametrize("batches", [{"batch_size": 50}, {"batch_tokens": 512}])
+@pytest.mark.parametrize("batches", [{"batch_size": 50}, {"batch_tokens": 512}, {}])
 def test_fit_sees_every_row_of_a_balanced_set(tmp_path, batches):
     dataset = tfpipe.load(make(tmp_path, 1000), balance="y", **batches)
+    if not batches:
+        dataset = dataset.map(lambda row: {key: row[key] for key in "ny"}).batch(32, True)
     model = keras.Sequential([keras.Input(()), tally := Tally(), keras.layers.Dense(2)])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True), jit_compile=False)
     model.fit(dataset.map(lambda b: (b["n"], b["y"])), epochs=4, verbose=0, shuffle=False)

@@ -46,7 +46,7 @@ def test_the_count_of_learnt_rows_is_exact_through_stages_and_conversions(tmp_pa
         texts = np.array([row["copy"][0] for row in stored])
         rows = support.row_ids(tfpipe.load(tmp_path / "shards", split, fold=fold, features=[]))
 
-        overlap = learnt.overlap(selection, inputs, "it")
+        overlap = learnt.overlap(selection, "it")
         assert overlap.is_learnt.tolist() == [text in known for text in texts]
         found = overlap.is_learnt[rows].sum()
         assert bool(overlap.problem) == (found > min(2, len(rows) / 10))
@@ -120,3 +120,59 @@ def test_a_format_1_run_tells_what_it_can_and_says_what_it_cannot(tmp_path, monk
     assert "has trained on is unknown" in capsys.readouterr().out
     shutil.rmtree("first")
     assert tfpipe.evaluate("second", "shards", fold=0)["learnt_rows"] is None
+
+
+LONG = "A text that is long enough to be one of its kind: {}".format
+
+
+@pytest.mark.parametrize(
+    ("training", "validation", "is_refused"),
+    [
+        # Oversampled before it was split.
+        (
+            {"text": [LONG(n // 4) for n in range(400)]},
+            {"text": [LONG(n) for n in range(80, 200)]},
+            True,
+        ),
+        (
+            {"text": [LONG(n) * (n % 2) for n in range(400)]},
+            {"text": [LONG(n) for n in range(360, 500)]},
+            True,
+        ),
+        (
+            {"text": [LONG(n * (n % 5 > 0)) for n in range(400)]},
+            {"text": [LONG(n * (n % 5 > 0)) for n in range(400, 600)]},
+            False,
+        ),
+        # The text is a category, so the numbers tell the rows apart.
+        (
+            {"text": [LONG(n % 5) for n in range(400)], "x": range(400)},
+            {"text": [LONG(n % 5) for n in range(99)], "x": range(400, 499)},
+            False,
+        ),
+        (
+            {"text": ["a", "b"] * 200, "x": range(400)},
+            {"text": ["a", "b"] * 50, "x": range(100)},
+            True,
+        ),
+    ],
+)
+def test_copies_are_told_from_coincidences(tmp_path, training, validation, is_refused):
+    splits = {"train": pd.DataFrame(training), "validation": pd.DataFrame(validation)}
+    features = {name: support.CHARACTERS if name == "text" else "number" for name in training}
+    manifest = support.convert(tmp_path, None, features, spec={"splits": splits})
+    learnt, scored = (Selection.of(Shards.open(tmp_path / "shards"), name) for name in splits)
+    record = Learnt.nothing().after(learnt, None, list(manifest.spec.features.values()))
+    assert bool(record.overlap(scored, "it").problem) == is_refused
+
+
+def test_repeated_fine_numbers_are_copies_and_the_record_is_checked(tmp_path):
+    frame = table(300)
+    splits = {"train": pd.concat([frame, frame]), "validation": frame[:50]}
+    support.convert(tmp_path, None, FEATURES, spec={"splits": splits})
+    with pytest.raises(UserError, match="50 of the 50 rows"):
+        train(tmp_path, "run")
+    train(tmp_path, "run", eval_split="none")
+    (tmp_path / "run" / "learnt.keys").write_bytes(b"")
+    with pytest.raises(UserError, match="learnt.keys is damaged"):
+        tfpipe.evaluate(tmp_path / "run", tmp_path / "shards")

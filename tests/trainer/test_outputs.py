@@ -235,7 +235,8 @@ def test_an_all_empty_row_of_a_table_is_a_row(numbers, trained, tmp_path):
     found, expected = (tfpipe.predict(numbers / "plain", x).y for x in (tmp_path / "in.csv", frame))
     assert found.tolist() == expected.tolist()
     # This run cannot do without `g`.
-    assert tfpipe.predict(numbers / "grouped", tmp_path / "in.csv").y.isna().tolist() == [0, 1, 0]
+    for given in (tmp_path / "in.csv", frame):
+        assert tfpipe.predict(numbers / "grouped", given).y.isna().tolist() == [0, 1, 0]
     (tmp_path / "in.csv").write_bytes(b"text\r\nbad awful\r\n\r\ngood day\r\n\r\n")
     expected = tfpipe.predict(trained, pd.DataFrame({"text": ["bad awful", "", "good day"]}))
     assert tfpipe.predict(trained, tmp_path / "in.csv").equals(expected)
@@ -263,6 +264,8 @@ def test_predictions_replace_only_predictions(trained, reviews, tmp_path):
     ):
         with pytest.raises(UserError, match="Give a new file"):
             tfpipe.predict(run, given, output)
+    with pytest.raises(UserError, match="the run's training data"):
+        tfpipe.predict(run, data / "test.csv", data / "train.csv", columns="text,toxic")
     assert (support.contents(data), support.contents(run)) == before
 
     (tmp_path / "latest.csv").symlink_to(run / "predictions.csv")

@@ -62,6 +62,7 @@ def test_a_stage_changes_only_what_it_is_asked_to_and_only_for_itself(train, tmp
     for name, moves in (("first", True), ("block", False), ("wide", True)):
         before, after = (model.get_layer(name).get_weights()[0] for model in (first, second))
         assert (before != after).any() == moves
+    assert not second.get_layer("first").bias.numpy().any()
 
 
 def test_a_format_1_run_thaws_too(tmp_path):
@@ -75,6 +76,7 @@ def test_a_format_1_run_thaws_too(tmp_path):
         ("with_code", "could never be opened again"),
         ("with_unregistered", "could never be opened again"),
         ("with_probabilities", "must return logits"),
+        ("with_softmax_op", "must return logits"),
     ],
 )
 def test_a_model_that_would_waste_the_training_is_refused_first(train, tmp_path, name, message):

@@ -20,7 +20,8 @@ from tfpipe import launcher
 from tfpipe.loader.batching import Shape
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
-from tfpipe.recipe import make_recipe
+from tfpipe.options import build
+from tfpipe.recipe import Recipe, gather_options
 from tfpipe.trainer import training
 from tfpipe.trainer.hardware import Hardware
 from tfpipe.trainer.inference import Predictor
@@ -123,7 +124,12 @@ def main():
         options = {"model": model, "target": target, "buckets": 2, "accumulate": 1 + number % 2}
         if target == "tags":
             options |= {"balance": "tags", "pooling": "mean", "gradient_checkpointing": True}
-        loop = training.prepare(Shards.open(shards), output, make_recipe(None, options), hardware)
+        loop = training.prepare(
+            Shards.open(shards),
+            output,
+            build(Recipe, gather_options(None, options)[0], ""),
+            hardware,
+        )
         steps = {"training": (loop.stepper.step, replica_calls(loop.feed))}
         if loop.recipe.accumulate > 1:
             steps["update"] = (loop.stepper.flush, [()])

@@ -16,8 +16,8 @@ from tfpipe.arguments import checked
 from tfpipe.converter import workspace
 from tfpipe.converter.building import Settings
 from tfpipe.converter.conversion import convert
+from tfpipe.converter.inputs import inputs_of
 from tfpipe.converter.readers import tfrecord
-from tfpipe.converter.sources import inputs_of
 from tfpipe.errors import UserError
 from tfpipe.features.cells import flags
 from tfpipe.shards.manifest import Manifest
@@ -71,9 +71,17 @@ class _Seen:
     lengths: set[int] = field(default_factory=set)
     """Of the lists that are not empty."""
     filled_by_split: dict[str, int] = field(default_factory=dict)
-    integers: set[int] = field(default_factory=set)
+    integers_by_split: dict[str, set[int]] = field(default_factory=dict)
     all_pictures: bool = True
     all_text: bool = True
+
+    @property
+    def integers(self) -> set[int]:
+        """A split other than `train` that holds only -1 holds a placeholder."""
+        real = (
+            own for split, own in self.integers_by_split.items() if split == "train" or own != {-1}
+        )
+        return set().union(*real) or {-1}
 
     def add(self, split: str, cells: pa.Array) -> None:
         lengths, values = ragged.lengths_of(cells), cells.flatten()
@@ -86,9 +94,10 @@ class _Seen:
             np.count_nonzero(lengths)
         )
         if values.type == pa.int64():
-            if len(self.integers) <= _MAX_INFERRED_CELLS:
-                self.integers.update(values.unique().to_pylist())
-            self.integers.update(pc.min_max(values).as_py().values())
+            own = self.integers_by_split.setdefault(split, set())
+            if len(own) <= _MAX_INFERRED_CELLS:
+                own.update(values.unique().to_pylist())
+            own.update(pc.min_max(values).as_py().values())
         elif values.type == pa.large_binary():
             self.all_pictures &= bool(flags(pc.match_substring_regex(values, _PICTURE_START)).all())
             try:

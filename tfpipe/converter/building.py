@@ -1,9 +1,9 @@
 """A conversion's steps: encode chunks, lay out rows, write shards and indexes."""
 
 import base64
+import itertools
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,10 +13,12 @@ from tqdm import tqdm
 from tfpipe import parallel, storage
 from tfpipe.converter import writing
 from tfpipe.converter.encoding import Summary, encode_chunk, keys_path
-from tfpipe.converter.layout import Rows, is_well_mixed, lay_out
-from tfpipe.converter.sources import chunks_of
+from tfpipe.converter.labelling import settle
+from tfpipe.converter.layout import Rows, is_well_mixed, lay_out, read_splits
+from tfpipe.converter.sources import Chunk, chunks_of
 from tfpipe.converter.workspace import Workspace
 from tfpipe.errors import UserError, brief, check_choice
+from tfpipe.features import notation
 from tfpipe.features.base import Places
 from tfpipe.shards.manifest import SKIPPED, File, Manifest, gaps_file, keys_file, used_ids_file
 from tfpipe.spec import Spec
@@ -35,6 +37,8 @@ class Settings:
     workers: int | None = None
     engine: str = "local"
     adopting: bool = False
+    refusal: str = ""
+    """If given, shards that are not current are an error with this message."""
 
     def __post_init__(self) -> None:
         check_choice("compression", self.compression or "none", ("gzip", "none"))
@@ -77,19 +81,26 @@ class Job:
         staged = self.space.staged
         work = storage.join(self.space.work, "in-place") if in_place else self.space.work
         files = [writing.write_file(staged, name, [data]) for name, data in self.assets.items()]
-        chunks = []
-        for chunk in self._encode(work, in_place):
-            if in_place and not chunk.is_verbatim:
+        if (chunks := self._encode(self.spec, work, in_place, None)) is None:
+            return None
+        _check_notation(chunks)
+        read, choices = read_splits(self.spec, work, chunks)
+        labelling = settle(self.spec, chunks, choices)
+        if labelling.has_bad_cells:
+            if in_place:
                 return None
-            chunks.append(chunk)
-        spec, rows_by_split = lay_out(self.spec, work, chunks)
+            work = storage.join(work, "again")
+            chunks = self._encode(labelling.spec, work, False, labelling.unlabelled) or []
+            read, choices = read_splits(self.spec, work, chunks)
+        spec, rows_by_split = lay_out(labelling, read, choices)
+        del read
         if in_place and not all(map(is_well_mixed, rows_by_split.values())):
             return None
 
         splits = {}
         for split, rows in rows_by_split.items():
             placement = (
-                self._reference(split, rows, chunks) if in_place else self._write(split, rows)
+                self._reference(split, rows, chunks) if in_place else self._write(split, rows, work)
             )
             cells = rows.cells()
             indexes, stamp = writing.write_indexes(split, rows, cells, placement, staged)
@@ -102,7 +113,11 @@ class Job:
             if not (split == "train" and spec.holdout) and (gaps := _gaps(split, chunks)):
                 files.append(writing.write_file(staged, gaps_file(split), gaps))
             splits[split] = rows.describe(
-                cells, placement.shards, int(placement.sizes.sum()), stamp
+                cells,
+                placement.shards,
+                int(placement.sizes.sum()),
+                stamp,
+                labelling.unlabelled.get(split, []),
             )
         for name, bitmap in _used_ids(chunks).items():
             files.append(writing.write_file(staged, used_ids_file(spec, name), [bitmap]))
@@ -122,29 +137,39 @@ class Job:
             files=files,
         )
 
-    def _encode(self, work: str, in_place: bool) -> Iterator[Summary]:
+    def _encode(
+        self, spec: Spec, work: str, in_place: bool, unlabelled: dict[str, list[str]] | None
+    ) -> list[Summary] | None:
+        """`unlabelled` is None until the labels are settled."""
         places = Places(data=self.base, assets=self.space.staged)
-        spec = replace(self.spec, splits={})  # A DataFrame must not travel with every task.
-        tasks = (
-            partial(Summary.read, work, number)
-            if storage.exists(keys_path(work, number))
-            else partial(encode_chunk, number, chunk, spec, places, work, in_place)
-            for number, chunk in enumerate(chunks_of(self.spec, self.base))
-        )
+        bare = replace(spec, splits={})  # A DataFrame must not travel with every task.
+
+        def task(number: int, chunk: Chunk) -> parallel.Task:
+            if storage.exists(keys_path(work, number)):
+                return partial(Summary.read, work, number)
+            lacking = (unlabelled or {}).get(chunk.split, [])
+            chunk = replace(chunk, features=[f for f in chunk.features if f.name not in lacking])
+            is_lenient = unlabelled is None and not spec.is_training(chunk.split)
+            return partial(encode_chunk, number, chunk, bare, places, work, in_place, is_lenient)
+
+        chunks = []
         with tqdm(desc="encoding", unit=" rows", unit_scale=True, disable=None, leave=False) as bar:
-            for chunk in self.run(tasks):
+            for chunk in self.run(itertools.starmap(task, enumerate(chunks_of(spec, self.base)))):
                 if chunk.problems and self.settings.on_error == "fail":
                     place, reason = chunk.problems[0]
                     raise UserError(f"{chunk.origin}, {place}: {reason}")
+                if in_place and not chunk.is_verbatim:
+                    return None
                 bar.update(chunk.rows)
-                yield chunk
+                chunks.append(chunk)
+        return chunks
 
-    def _write(self, split: str, rows: Rows) -> writing.Placement:
+    def _write(self, split: str, rows: Rows, work: str) -> writing.Placement:
         shard_bytes = max(
             int(self.settings.shard_size), int(rows.keys["size"].sum()) // _MAX_SHARDS
         )
         return writing.write_shards(
-            split, rows, self.space, shard_bytes, self.settings.gzip, self.run
+            split, rows, work, self.space.staged, shard_bytes, self.settings.gzip, self.run
         )
 
     def _reference(self, split: str, rows: Rows, chunks: list[Summary]) -> writing.Placement:
@@ -157,6 +182,21 @@ class Job:
         return writing.Placement(
             shards, np.arange(len(rows)), rows.keys["size"], rows.keys["check"]
         )
+
+
+def _check_notation(chunks: list[Summary]) -> None:
+    """Each column of each file, as a whole."""
+    for origin, parts in itertools.groupby(chunks, lambda chunk: chunk.origin):
+        columns: dict[str, notation.Styles] = {}
+        for chunk in parts:
+            for name, styles in chunk.styles.items():
+                own = columns.setdefault(name, {})
+                for style, (count, place, cell) in styles.items():
+                    before, place, cell = own.get(style, (0, place, cell))
+                    own[style] = before + count, place, cell
+        for name, styles in columns.items():
+            if found := notation.disagreement(styles, chunk.has_semicolons):
+                raise UserError(f"{origin}, {chunk.unit} {found[0]}: column {name!r} {found[1]}")
 
 
 def _gaps(split: str, chunks: list[Summary]) -> list[bytes]:

@@ -11,10 +11,15 @@ from tfpipe import parallel, storage
 from tfpipe.arguments import checked
 from tfpipe.converter import workspace
 from tfpipe.converter.building import DEFAULT_SHARD_SIZE, Job, Settings
-from tfpipe.converter.sources import chunks_of, inputs_of
+from tfpipe.converter.inputs import inputs_of
+from tfpipe.converter.sources import chunks_of, first_block
 from tfpipe.converter.workspace import Workspace
 from tfpipe.errors import UserError, plain_disk_errors
+from tfpipe.features.base import Feature
+from tfpipe.features.cells import is_words
+from tfpipe.features.numeric import Array
 from tfpipe.features.picture import Picture
+from tfpipe.features.string import String
 from tfpipe.features.text import Text
 from tfpipe.shards.manifest import File, Manifest
 from tfpipe.spec import Spec, SpecLike, parse_spec, read_description
@@ -58,7 +63,8 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
     features = {}
     assets: dict[str, bytes] = {}
     for name, feature in spec.features.items():
-        features[name], needed = feature.prepare(base)
+        features[name], needed = _with_from_file(feature, spec, base).prepare(base)
+        features |= _kept_columns(feature)
         assets |= needed
     spec = replace(spec, features=features)
 
@@ -79,6 +85,8 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
         if current and may_stand and space.is_done(current):
             workspace.discard_work(folder)
             return current
+        if settings.refusal:
+            raise UserError(settings.refusal)
         space.drop_other_work()
         if not any(isinstance(each, Text | Picture) for each in spec.features.values()):
             input_bytes = int(input_bytes * parallel.LIGHT_WORK)
@@ -88,6 +96,29 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
         assert manifest is not None
         space.publish(manifest)
         return manifest
+
+
+def _with_from_file(feature: Feature, spec: Spec, base: str) -> Feature:
+    """Set where a cell can mean nothing else: a folder's `path` as text, or a .npy file."""
+    if not isinstance(feature, Text | Array) or feature.from_file is not None:
+        return feature
+    source, column = next(iter(spec.splits.values()))[0], feature.columns[0]
+    if isinstance(feature, Text):
+        is_path = source.folder and feature.columns == (source.rename.get("path", "path"),)
+        return replace(feature, from_file=True) if is_path else feature
+    if len(feature.columns) > 1 or not feature.shape or source.format == "tfrecord":
+        return feature
+    cells = first_block(source, base, [column]).columns.get(column)
+    first = cells[:1].cast(pa.binary()) if cells is not None and is_words(cells.type) else None
+    is_path = first is not None and (first[0].as_py() or b"").strip().lower().endswith(b".npy")
+    return replace(feature, from_file=True) if is_path else feature
+
+
+def _kept_columns(feature: Feature) -> dict[str, Feature]:
+    """`keep` is short for a string feature beside it for each of its columns."""
+    columns = feature.columns if feature.keep and feature.role != "name" else ()
+    kept = (String(name=f"{feature.name}/source/{c}", columns=(c,), shown_as=c) for c in columns)
+    return {each.name: each for each in kept}
 
 
 def _fingerprint(

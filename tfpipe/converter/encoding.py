@@ -6,23 +6,27 @@ chunk are one range of it. `N.keys` holds what the layout needs of each row, in 
 
 import base64
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tfpipe import hashing, ragged, storage
+from tfpipe.converter.readers.block import Block
 from tfpipe.converter.sources import Chunk
 from tfpipe.errors import UserError
 from tfpipe.features import keys as row_keys
+from tfpipe.features import notation
 from tfpipe.features.base import Encoded, Places
-from tfpipe.features.cells import MAX_CELL_BYTES, Column
+from tfpipe.features.cells import MAX_CELL_BYTES, Column, flags
 from tfpipe.features.tokens import Sequence
 from tfpipe.shards import example
 from tfpipe.spec import Spec
 
 _NO_VOCABULARY_ID = 1 << 22
+_CELLS_NOTED = 8
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,14 @@ class Summary:
     """For each feature of token ids, a bitmap in base 64."""
     is_verbatim: bool
     """Whether the source's own records can serve as the shard's."""
+    doubts: dict[str, tuple[list[str], bool]]
+    """For a label outside the training data: some distinct cells, and whether all were good."""
+    class_names: dict[str, list[str]]
+    """For a label, the names that its file gives."""
+    styles: dict[str, notation.Styles]
+    """By column."""
+    unit: str
+    has_semicolons: bool
 
     @classmethod
     def read(cls, work: str, number: int) -> Self:
@@ -63,17 +75,40 @@ def read_keys(work: str, number: int) -> pa.Table:
 
 
 def encode_chunk(
-    number: int, chunk: Chunk, spec: Spec, places: Places, work: str, in_place: bool
+    number: int,
+    chunk: Chunk,
+    spec: Spec,
+    places: Places,
+    work: str,
+    in_place: bool,
+    is_lenient: bool,
 ) -> Summary:
+    """With `is_lenient`, a bad label is only noted, since it may be a placeholder."""
     block = chunk.block
     rows = len(block.numbers)
     problems: dict[int, str] = {}
-    columns = {name: Column(name, cells, problems) for name, cells in block.columns.items()}
+    columns = {
+        name: Column(
+            name,
+            cells,
+            problems,
+            is_text=block.is_text,
+            decimal=chunk.source.decimal,
+            class_names=block.class_names.get(name, ()),
+        )
+        for name, cells in block.columns.items()
+    }
+    encoded, doubts = {}, {}
     try:
-        encoded = {
-            feature.name: feature.encode([columns[name] for name in feature.columns], places)
-            for feature in (chunk.features if rows else [])
-        }
+        for feature in chunk.features if rows else []:
+            is_doubted = is_lenient and feature.role == "class"
+            noted = {} if is_doubted else problems
+            own = [replace(columns[name], problems=noted) for name in feature.columns]
+            if feature.role in ("content", "class"):
+                _reject_absent(own, block)
+            encoded[feature.name] = feature.encode(own, places)
+            if is_doubted:
+                doubts[feature.name] = _some_cells(own), not noted
         keys = _keys(encoded, rows) | _partition_keys(spec, chunk, columns)
     except UserError as error:
         raise UserError(f"{chunk.origin}: {error}") from None
@@ -88,6 +123,7 @@ def encode_chunk(
         table = table.append_column("start", [block.extents[kept, 0]])
         table = table.append_column("size", [block.extents[kept, 1].astype(np.int32)])
         table = table.append_column("check", [block.extents[kept, 2].astype(np.int32)])
+    empty = block.empty | _rows_without_values(chunk, list(problems))
     reasons = block.unreadable | {int(block.numbers[row]): why for row, why in problems.items()}
     summary = Summary(
         number=number,
@@ -96,7 +132,7 @@ def encode_chunk(
         rows=len(kept),
         features=list(encoded),
         problems=[
-            (f"{block.unit} {place}", reasons[place]) for place in sorted({*reasons} - block.empty)
+            (f"{block.unit} {place}", reasons[place]) for place in sorted({*reasons} - empty)
         ],
         gaps=_gaps(chunk, columns, list(problems), kept),
         used_ids={
@@ -105,6 +141,21 @@ def encode_chunk(
             if isinstance(spec.features[name], Sequence)
         },
         is_verbatim=in_place and not reasons and _is_verbatim(chunk, fields),
+        doubts=doubts,
+        class_names={
+            each.name: list(names)
+            for each in chunk.features
+            if each.role == "class" and (names := block.class_names.get(each.columns[0]))
+        },
+        styles={
+            name: {
+                key: (n, int(block.numbers[row]), cell)
+                for key, (n, row, cell) in each.styles.items()
+            }
+            for name, each in columns.items()
+        },
+        unit=block.unit,
+        has_semicolons=block.has_semicolons,
     )
     table = table.replace_schema_metadata({"summary": json.dumps(vars(summary))})
     with (
@@ -113,6 +164,36 @@ def encode_chunk(
     ):
         ipc.write_table(table)
     return summary
+
+
+def _reject_absent(columns: list[Column], block: Block) -> None:
+    for column in columns:
+        for row in np.flatnonzero(
+            np.isin(block.numbers, block.absent.get(column.name, []))
+        ).tolist():
+            column.problems.setdefault(
+                row,
+                f"it has no key {column.name!r}. Add it, if need be as null, or remove the row.",
+            )
+
+
+def _rows_without_values(chunk: Chunk, rejected: list[int]) -> set[int]:
+    """Where empty rows are kept, one that a feature cannot take is a gap, not an error."""
+    block, rows = chunk.block, rejected if chunk.source.keep_empty_rows else []
+    return {
+        int(block.numbers[row])
+        for row in rows
+        if all(cells[row].as_py() in (None, "", b"") for cells in block.columns.values())
+    }
+
+
+def _some_cells(columns: list[Column]) -> list[str]:
+    cells = (
+        each.list_items()[0].words() if each.holds_lists else each.list_text() for each in columns
+    )
+    return sorted(
+        {word for each in cells for word in each.unique()[:_CELLS_NOTED].to_pylist()} or {""}
+    )
 
 
 def _bitmap(ids: np.ndarray) -> str:
@@ -134,8 +215,8 @@ def _keys(encoded: dict[str, Encoded], rows: int) -> dict[str, pa.Array | np.nda
     return keys
 
 
-def _partition_keys(spec: Spec, chunk: Chunk, columns: dict[str, Column]) -> dict[str, np.ndarray]:
-    """Of `group_by` columns, and of string features, which tell apart rows that are else alike."""
+def _partition_keys(spec: Spec, chunk: Chunk, columns: dict[str, Column]) -> dict:
+    """What divides rows. String features tell apart those that are else alike."""
     if not (spec.partitions and chunk.split == "train" and len(chunk.block.numbers)):
         return {}
     keys = {
@@ -143,11 +224,21 @@ def _partition_keys(spec: Spec, chunk: Chunk, columns: dict[str, Column]) -> dic
         for feature in chunk.features
         if feature.role == "name"
     }
+    rows, only_trains = len(chunk.block.numbers), bool(chunk.source.train_only)
+    keys["only_trains"] = np.full(rows, only_trains)
+    blank = Column("", pa.repeat("", rows), {})
     for name in filter(None, (part.group_by for part in spec.partitions)):
-        cells = columns[name].words().cast(pa.large_binary()).dictionary_encode()
+        cells = columns.get(name, blank).words().cast(pa.large_binary()).dictionary_encode()
         named = row_keys.of_bytes(cells.dictionary.to_pylist())[cells.indices.to_numpy()]
-        columns[name].reject(named == row_keys.EMPTY, "but `group_by` needs a value.")
+        if not only_trains:
+            columns[name].reject(named == row_keys.EMPTY, "but `group_by` needs a value.")
         keys[f"group:{name}"] = named
+    if spec.folds and spec.folds.column:
+        column = blank if only_trains else columns[spec.folds.column]
+        keys["given:fold"] = (words := column.words()).dictionary_encode()
+        column.reject(
+            flags(pc.equal(words, "")), "but `folds` needs a value. Use -1 to only train."
+        )
     return keys
 
 

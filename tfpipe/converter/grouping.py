@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfpipe import hashing
+from tfpipe.errors import UserError
 from tfpipe.features import keys as row_keys
 
-# A text or picture with fewer values than this, beside inputs with far more, is only a category.
-_CATEGORY_VALUES = 100
+# Links may chain groups up to this share of the rows, or to twice the largest unchained one.
+_HARMLESS_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def find_groups(
     if keys is None or not keys.all():
         loners = _told_apart(row_keys.joint([*contents, *numbers, *others]))
         keys = loners if keys is None else np.where(keys == row_keys.EMPTY, loners, keys)
-    roots = _connect(links, len(keys))
+    roots = _connect_within_reason(links, len(keys))
     is_root = roots == np.arange(len(roots))
     of_row, least = (np.cumsum(is_root) - 1)[roots], keys[is_root]
     np.minimum.at(least, of_row, keys)
@@ -43,19 +44,34 @@ def find_groups(
 
 def _copies(contents: list[np.ndarray], numbers: list[np.ndarray]) -> list[np.ndarray]:
     """The keys whose equality makes two rows copies."""
-    inputs = [*contents, *numbers]
-    if len(contents) == len(inputs) <= 1:
-        return contents
-    whole = row_keys.joint(inputs)
-    distinct = _count_distinct(whole)
-    few = min(_CATEGORY_VALUES, distinct / 10)
-    telling = [keys for keys in contents if _count_distinct(keys) >= few]
+    if chosen := row_keys.telling(contents, numbers):
+        return [contents[number] for number in chosen]
     # Equal numbers are copies only where most rows differ; elsewhere they meet by chance.
-    return telling or ([whole] if 2 * distinct > len(whole) else [])
+    wholes = [row_keys.joint([*contents, *numbers])] if contents or numbers else []
+    return [keys for keys in wholes if 2 * row_keys.count_distinct(keys) > len(keys)]
 
 
-def _count_distinct(keys: np.ndarray) -> int:
-    return 1 + int(np.count_nonzero(np.diff(np.sort(keys))))
+def _connect_within_reason(links: list[np.ndarray], rows: int) -> np.ndarray:
+    """A "[deleted]" under every author would chain all rows. Then only rare values link groups."""
+    roots = _connect(links, rows)
+    if len(links) < 2 or (largest := np.bincount(roots).max()) <= _HARMLESS_SHARE * rows:
+        return roots
+    unchained = np.bincount(_connect(links[:1], rows)).max()
+    if largest <= 2 * unchained:
+        return roots
+    roots = _connect([links[0], *map(_only_rare, links[1:])], rows)
+    if (largest := np.bincount(roots).max()) > max(2 * unchained, rows / 2):
+        raise UserError(
+            f"Copies of texts or pictures chain {largest:,} of the {rows:,} rows into one group, "
+            "so no fair part can be held out. Remove the copies, or set `split_copies: true`."
+        )
+    return roots
+
+
+def _only_rare(keys: np.ndarray) -> np.ndarray:
+    distinct, of_row, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    is_kept = row_keys.is_rare(distinct, counts, len(keys))[of_row]
+    return np.where(is_kept, keys, np.uint64(row_keys.EMPTY))
 
 
 def _first_places(ordered: np.ndarray) -> np.ndarray:

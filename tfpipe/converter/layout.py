@@ -11,12 +11,15 @@ from tfpipe import hashing, ragged
 from tfpipe.converter import partition
 from tfpipe.converter.encoding import Summary, read_keys
 from tfpipe.converter.grouping import Groups, find_groups
+from tfpipe.converter.labelling import Choices, Labelling
 from tfpipe.converter.partition import Strata
 from tfpipe.errors import UserError
 from tfpipe.features.classes import Categorical
 from tfpipe.shards import index
 from tfpipe.shards.manifest import File, Split
 from tfpipe.spec import Partition, Spec
+
+_GIVEN_FOLDS = "given:fold"
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,12 @@ class Rows:
         return [strata[name] for name in part.stratify], groups
 
     def describe(
-        self, cells: np.ndarray, shards: list[File], record_bytes: int, stamp: str
+        self,
+        cells: np.ndarray,
+        shards: list[File],
+        record_bytes: int,
+        stamp: str,
+        unlabelled: list[str],
     ) -> Split:
         example_of_cell = np.zeros(cells.max() + 1, np.int64)
         example_of_cell[cells] = np.arange(len(self))
@@ -115,25 +123,30 @@ class Rows:
             length_counts=histogram[histogram > 0].tolist(),
             tallies=tallies,
             stamp=stamp,
+            unlabelled=unlabelled,
         )
 
 
-def lay_out(spec: Spec, work: str, chunks: list[Summary]) -> tuple[Spec, dict[str, Rows]]:
-    """The spec with all classes listed, and the rows of every split, holdouts included."""
+def read_splits(spec: Spec, work: str, chunks: list[Summary]) -> tuple[dict[str, Rows], Choices]:
     read = {split: _read_split(work, split, chunks) for split in spec.splits}
-    features = dict(spec.features)
-    for name, feature in spec.features.items():
-        if isinstance(feature, Categorical):
-            seen = [each for _, choices in read.values() for each in choices.get(name, [])]
-            features[name] = feature = feature.with_classes(seen)
-            if not feature.names:
-                raise UserError(f"Feature {name!r} has no value in any split. Check its column.")
-    spec = replace(spec, features=features)
+    return {split: read[split][0] for split in read}, {split: read[split][1] for split in read}
 
-    splits: dict[str, Rows] = {}
-    for split, (rows, choices) in read.items():
-        labels = {name: _labels(spec, name, choices[name], rows) for name in choices}
-        splits |= _divide(spec, split, replace(rows, labels=labels))
+
+def lay_out(
+    labelling: Labelling, read: dict[str, Rows], choices: Choices
+) -> tuple[Spec, dict[str, Rows]]:
+    """The spec with its folds counted, and the rows of every split, holdouts included."""
+    spec, splits = labelling.spec, {}
+    for split, rows in read.items():
+        features = [name for name in rows.features if name not in labelling.unlabelled[split]]
+        own = choices[split]
+        labels = {name: _labels(spec, name, own[name], rows) for name in features if name in own}
+        splits[split] = replace(rows, features=features, labels=labels)
+    if "train" in splits:
+        spec, parts = _divide(spec, splits["train"], choices["train"].get(_GIVEN_FOLDS, []))
+        splits = {
+            n: r for s in splits for n, r in (parts if s == "train" else {s: splits[s]}).items()
+        }
     return spec, splits
 
 
@@ -155,7 +168,7 @@ def _read_split(work: str, split: str, chunks: list[Summary]) -> tuple[Rows, dic
         # Coded again, by first use: that drops the values of skipped rows.
         used = column.indices.dictionary_encode()
         keys[name] = used.indices.to_numpy()
-        choices[name.partition(":")[2]] = column.dictionary.take(used.dictionary).to_pylist()
+        choices[name.removeprefix("choice:")] = column.dictionary.take(used.dictionary).to_pylist()
     return Rows(chunks[0].features, keys, {}), choices
 
 
@@ -169,17 +182,24 @@ def _labels(spec: Spec, name: str, choices: list[str], rows: Rows) -> Labels:
     return Labels(feature, members, rows.keys.pop(f"choice:{name}"))
 
 
-def _divide(spec: Spec, split: str, rows: Rows) -> dict[str, Rows]:
-    parts = {split: rows}
-    if split == "train" and spec.holdout:
-        carved = partition.hold_out(spec.holdout, *rows.strata_and_groups(spec, spec.holdout))
-        parts = {name: rows.take(numbers) for name, numbers in carved.items()}
-    if split == "train" and spec.folds:
-        train = parts["train"]
-        train.keys["fold"] = partition.assign_folds(
-            spec.folds, *train.strata_and_groups(spec, spec.folds), bool(spec.holdout)
-        )
-    return parts
+def _divide(spec: Spec, train: Rows, fold_cells: list[str]) -> tuple[Spec, dict[str, Rows]]:
+    parts = {"train": train}
+    if spec.holdout:
+        strata, groups = train.strata_and_groups(spec, spec.holdout)
+        carved = partition.hold_out(spec.holdout, strata, groups, train.keys["only_trains"])
+        parts = {name: train.take(numbers) for name, numbers in carved.items()}
+    if not (folds := spec.folds):
+        return spec, parts
+    train = parts["train"]
+    strata, groups = train.strata_and_groups(spec, folds)
+    if folds.column:
+        folds, numbers = partition.given_folds(folds, fold_cells)
+        assigned = numbers[train.keys[_GIVEN_FOLDS]]
+    else:
+        only_trains = train.keys["only_trains"]
+        assigned = partition.assign_folds(folds, strata, groups, only_trains, bool(spec.holdout))
+    train.keys["fold"] = partition.marks(folds, assigned, groups)
+    return replace(spec, folds=folds), parts
 
 
 def is_well_mixed(rows: Rows) -> bool:

@@ -5,14 +5,17 @@ Each stratum's groups are then eased towards even spacing, and the line is cut i
 hold the rows asked for.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from tfpipe import hashing
+from tfpipe import hashing, limits
 from tfpipe.converter.grouping import Groups
-from tfpipe.errors import UserError
+from tfpipe.errors import UserError, listing
 from tfpipe.features import keys as row_keys
+from tfpipe.features.classes import as_number, is_gap
+from tfpipe.features.label import Label
 from tfpipe.spec import Folds, Holdout
 
 # A part may miss its size by this share before groups are passed over or swapped.
@@ -43,26 +46,44 @@ def combine(columns: list[np.ndarray], rows: int) -> np.ndarray:
     return codes
 
 
-def hold_out(holdout: Holdout, labels: list[Strata], groups: Groups) -> dict[str, np.ndarray]:
-    """The rows of `train` and of each carved split."""
+def hold_out(
+    holdout: Holdout, labels: list[Strata], groups: Groups, only_trains: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The rows of `train` and of each carved split. A group with a row that only trains stays."""
+    is_free = (np.bincount(groups.of_row, only_trains) == 0)[groups.of_row]
+    total = np.count_nonzero(~only_trains)
+    if only_trains.any() and is_free.sum() <= sum(holdout.shares.values()) * total:
+        raise UserError(
+            f"Only {is_free.sum():,} of {total:,} rows can be held out: the others share a group, "
+            "text or picture with `train_only` rows. Use `folds`, which leave those out together."
+        )
+    labels, groups = _among(labels, groups, is_free)
     sizes, count = np.bincount(groups.of_row), len(holdout.shares)
     if len(sizes) <= count:
         raise _too_few("holdout", groups, count + 1)
-    cuts = np.cumsum(list(holdout.shares.values()))
+    cuts = np.cumsum(list(holdout.shares.values())) * total / sizes.sum()
     order = _line_up(labels, groups, 3 * holdout.seed + 1001, cuts, _MOVES)
     parts = np.full(len(sizes), count)
     for number, share in enumerate(holdout.shares.values()):
-        wanted = share * sizes.sum()
+        wanted = share * total
         taken = _fill(sizes[order], wanted, _SLACK * wanted, spare=count - number)
         parts[order[taken]], order = number, order[~taken]
     names = [*holdout.shares, "train"]
-    rows = {name: np.flatnonzero(parts[groups.of_row] == n) for n, name in enumerate(names)}
+    by_row = np.full(len(is_free), count)
+    by_row[is_free] = parts[groups.of_row]
+    rows = {name: np.flatnonzero(by_row == n) for n, name in enumerate(names)}
     return {"train": rows.pop("train"), **rows}
 
 
 def assign_folds(
-    folds: Folds, labels: list[Strata], groups: Groups, follows_holdout: bool
+    folds: Folds,
+    labels: list[Strata],
+    groups: Groups,
+    only_trains: np.ndarray,
+    follows_holdout: bool,
 ) -> np.ndarray:
+    """Each row's fold, or -1."""
+    labels, groups = _among(labels, groups, ~only_trains)
     sizes, left = np.bincount(groups.of_row), folds.count
     if len(sizes) < left:
         raise _too_few("folds", groups, left)
@@ -79,7 +100,42 @@ def assign_folds(
         taken = _fill(sizes[order], wanted, _SLACK * fair - abs(wanted - fair), left - number - 1)
         parts[order[taken]], order = number, order[~taken]
     parts[order] = left - 1
-    return parts[groups.of_row]
+    assigned = np.full(len(only_trains), -1)
+    assigned[~only_trains] = parts[groups.of_row]
+    return assigned
+
+
+def given_folds(folds: Folds, cells: list[str]) -> tuple[Folds, np.ndarray]:
+    """The folds that a column's distinct cells name, sorted, and each cell's fold or -1."""
+    named = [cell for cell in cells if as_number(cell) not in ("", "-1")]
+    if gaps := list(filter(is_gap, named)):
+        raise UserError(
+            f"The `folds` column holds {listing(gaps)}. Use -1 for rows that only train."
+        )
+    label = Label(name=folds.column or "", columns=("",))
+    names = label.with_classes(named).names if named else ()
+    if not 2 <= len(names) <= limits.FOLDS or folds.count not in (0, len(names)):
+        expected = folds.count or f"2 to {limits.FOLDS:,}"
+        raise UserError(f"The `folds` column names {len(names):,} folds, not {expected}.")
+    numbers = np.array(replace(label, classes=names).number_of(cells))
+    return replace(folds, count=len(names), names=names), numbers
+
+
+def marks(folds: Folds, assigned: np.ndarray, groups: Groups) -> np.ndarray:
+    """As `Folds.in_training` reads them."""
+    of_group = np.full(len(groups.keys), -1)
+    np.maximum.at(of_group, groups.of_row, assigned)
+    tied = of_group[groups.of_row]
+    return np.where(assigned >= 0, assigned, folds.count + np.where(tied < 0, folds.count, tied))
+
+
+def _among(labels: list[Strata], groups: Groups, kept: np.ndarray) -> tuple[list[Strata], Groups]:
+    if kept.all():
+        return labels, groups
+    present, of_row = np.unique(groups.of_row[kept], return_inverse=True)
+    return [Strata(each.of_row[kept], each.keys) for each in labels], Groups(
+        of_row, groups.keys[present]
+    )
 
 
 def _too_few(option: str, groups: Groups, parts: int) -> UserError:

@@ -1,39 +1,27 @@
 """A spec's sources -> chunks of rows with the columns that its features read."""
 
 import math
-import posixpath
 import re
-import zipfile
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfpipe import storage
-from tfpipe.converter.readers import columnar, delimited, folder, jsonlines, tfrecord
-from tfpipe.converter.readers.block import CODECS, Block
-from tfpipe.errors import UserError, check_choice, listing, suggest
+from tfpipe.converter.inputs import Input, inputs_of
+from tfpipe.converter.readers.block import Block, find_columns
+from tfpipe.errors import UserError, suggest
 from tfpipe.features.base import Feature
 from tfpipe.features.cells import Column
-from tfpipe.features.classes import Categorical
-from tfpipe.features.picture import file_cells, path_in
+from tfpipe.features.files import file_cells, path_in
+from tfpipe.features.text import Text
 from tfpipe.shards.example import concatenate
 from tfpipe.spec import Source, Spec
 
-_READERS: dict[str, Callable[..., Iterator[Block]]] = {
-    "csv": partial(delimited.read, delimiter=","),
-    "tsv": partial(delimited.read, delimiter="\t"),
-    "jsonl": jsonlines.read,
-    "parquet": columnar.read_parquet,
-    "tfrecord": tfrecord.read,
-}
-_ALIASES = {"txt": "tsv", "tab": "tsv", "json": "jsonl", "ndjson": "jsonl", "pq": "parquet"}
-_ALIASES |= {"tfrec": "tfrecord", "tfrecords": "tfrecord"}
 # `{column}`, or `{column[2]}` for one character of it.
 _TEMPLATE_FIELD = re.compile(r"\{([^{}]+?)(?:\[(\d+)\])?\}")
 # A chunk of rows that name files ends at whichever comes first.
@@ -42,19 +30,10 @@ _FILES_PER_CHUNK = 512
 
 
 @dataclass(frozen=True)
-class Input:
-    """One file, folder or DataFrame."""
-
-    source: Source
-    name: str
-    file: str | None
-    read: Callable[[Collection[str]], Iterator[Block]]
-
-
-@dataclass(frozen=True)
 class Chunk:
     split: str
     origin: str
+    source: Source
     first: int
     """How many of the split's rows come before this chunk."""
     block: Block
@@ -64,97 +43,91 @@ class Chunk:
     """`[rows, 2]`: size and modification time of the files that each row names, summed."""
 
 
-def inputs_of(sources: tuple[Source, ...], base: str) -> Iterator[Input]:
-    for source in sources:
-        if source.frame is not None:
-            yield Input(source, "DataFrame", None, partial(columnar.read_frame, source.frame))
-        for name in map(storage.as_path, source.folder):
-            yield Input(source, name, None, partial(folder.read, base, name))
-        for pattern in map(storage.as_path, source.files):
-            paths = storage.glob(base, pattern)
-            if not paths:
-                path = storage.join(base, pattern)
-                raise UserError(
-                    f"{path} is a folder. Write `folder:` for pictures, or a glob such as *.csv."
-                    if storage.is_folder(path)
-                    else f"{path}: no such file. "
-                    "Paths start from --data-dir, else from the spec's folder."
-                )
-            for path in paths:
-                read = partial(_READERS[_format_of(path, source)], path, source)
-                yield Input(source, path.removeprefix(f"{base}/") if base else path, path, read)
+def first_block(source: Source, base: str, wanted: list[str], holds_text: bool = False) -> Block:
+    """Of the source's first file that has rows, with those of `wanted` that it has."""
+    for each in inputs_of((source,), base, holds_text):
+        with each.named_in_errors():
+            for block in blocks_of(each, wanted):
+                if len(block.numbers):
+                    return block
+                if block.unreadable:
+                    place = min(block.unreadable)
+                    raise UserError(f"{block.unit} {place}: {block.unreadable[place]}")
+    raise _no_rows([each.name])
 
 
-def available_columns(source: Source, base: str, wanted: list[str]) -> list[str]:
-    """Those of `wanted` that the source's first file has."""
-    each = next(inputs_of((source,), base))
-    with _naming(each):
-        return list(next(_blocks(each, wanted)).columns)
+def reads_text_files(features: Iterable[Feature]) -> bool:
+    return any(isinstance(each, Text) and each.from_file for each in features)
 
 
-@contextmanager
-def _naming(each: Input) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, OSError, UnicodeError, pa.ArrowException, zipfile.BadZipFile) as why:
-        raise UserError(f"{each.name}: {why}") from None
-
-
-def _format_of(path: str, source: Source) -> str:
-    if source.format:
-        check_choice("format", source.format.lower(), _READERS)
-        return source.format.lower()
-    stem, suffix = posixpath.splitext(path.lower())
-    suffix = posixpath.splitext(stem)[1] if suffix in CODECS else suffix
-    name = re.sub(r"-\d+-of-\d+$", "", suffix[1:])
-    name = _ALIASES.get(name, name)
-    if name not in _READERS:
-        raise UserError(
-            f"{path}: its name does not tell its format. Save it as CSV, or give the source a "
-            f"`format`: {listing(_READERS)}."
-        )
-    return name
+def _no_rows(names: list[str]) -> UserError:
+    others = f", nor have the {len(names) - 1:,} files beside it" * (len(names) > 1)
+    return UserError(f"{names[0]}: it is empty, or has no rows below its header{others}.")
 
 
 def chunks_of(spec: Spec, base: str) -> Iterator[Chunk]:
     for split, sources in spec.splits.items():
-        groups = [part.group_by for part in spec.partitions if part.group_by and split == "train"]
-        needed = [*(name for each in spec.features.values() for name in each.columns), *groups]
+        dividers = _dividing_columns(spec) if split == "train" else {}
+        needed = [*(name for each in spec.features.values() for name in each.columns), *dividers]
         features: list[Feature] | None = None
-        first = 0
-        for each in inputs_of(sources, base):
-            with _naming(each):
-                for block in _blocks(each, needed):
+        first, names, is_empty = 0, [], True
+        for each in inputs_of(sources, base, reads_text_files(spec.features.values())):
+            names.append(each.name)
+            source = replace(each.source, frame=None, files=(each.name,), folder=())
+            with each.named_in_errors():
+                for block in blocks_of(each, needed):
+                    is_empty = is_empty and not (len(block.numbers) or block.unreadable)
                     if len(block.numbers):
-                        features = _features_in(block, spec, split, features, groups)
+                        features = _features_in(block, spec, split, features)
+                        for name in (
+                            () if source.train_only else dividers.keys() - block.columns.keys()
+                        ):
+                            raise _no_column(name, dividers[name], block)
                     for part, stamps in _by_file_size(block, features or [], base):
-                        yield Chunk(split, each.name, first, part, features or [], stamps)
+                        yield Chunk(split, each.name, source, first, part, features or [], stamps)
                         first += len(part.numbers)
+        if is_empty:
+            raise _no_rows(names)
 
 
-def _blocks(each: Input, needed: list[str]) -> Iterator[Block]:
+def _dividing_columns(spec: Spec) -> dict[str, str]:
+    """Each with the option that names it."""
+    columns = {part.group_by: "`group_by`" for part in spec.partitions if part.group_by}
+    return columns | ({spec.folds.column: "`folds`"} if spec.folds and spec.folds.column else {})
+
+
+def blocks_of(each: Input, needed: list[str]) -> Iterator[Block]:
     source = each.source
     fields = [name for text in source.derive.values() for name, _ in _TEMPLATE_FIELD.findall(text)]
-    is_empty = True
-    for block in each.read({*needed, *source.rename, *fields}):
+    wanted, keys = {*needed, *source.rename, *fields}, list(each.partitions)
+    in_path = {name: each.partitions[keys[n]] for name, n in find_columns(wanted, keys).items()}
+    for block in each.read(wanted):
         rows = len(block.numbers)
         if not (rows or block.unreadable or block.empty):
             continue
-        is_empty = is_empty and not (rows or block.unreadable)
-        columns = {
-            name: cells for name, cells in block.columns.items() if name not in source.rename
-        }
+        read = {name: pa.repeat(value, rows) for name, value in in_path.items()} | block.columns
+        columns = _renamed(read, source)
         for old, new in source.rename.items():
-            if old in block.columns:
-                columns[new] = block.columns[old]
-            elif new not in block.columns and rows:
+            if old not in read and new not in read and rows:
                 raise _no_column(old, "`rename`", block)
         columns |= {name: pa.repeat(value, rows) for name, value in source.constants.items()}
         for name, template in source.derive.items():
-            columns[name] = _derive(template, {**block.columns, **columns}, block)
-        yield replace(block, columns={name: columns[name] for name in needed if name in columns})
-    if is_empty:
-        raise UserError("it has no rows.")
+            columns[name] = _derive(template, read | columns, block)
+        made = {*source.constants, *source.derive}
+        yield replace(
+            block,
+            columns={name: columns[name] for name in needed if name in columns},
+            available=[*block.available, *(key for key in keys if key not in block.available)],
+            absent={n: rows for n, rows in _renamed(block.absent, source).items() if n not in made},
+            class_names={
+                n: v for n, v in _renamed(block.class_names, source).items() if n not in made
+            },
+        )
+
+
+def _renamed(by_column: dict[str, Any], source: Source) -> dict[str, Any]:
+    kept = {name: value for name, value in by_column.items() if name not in source.rename}
+    return kept | {new: by_column[old] for old, new in source.rename.items() if old in by_column}
 
 
 def _derive(template: str, columns: dict[str, pa.Array], block: Block) -> pa.Array:
@@ -180,15 +153,20 @@ def _no_column(name: str, reader: str, block: Block) -> UserError:
 
 
 def _features_in(
-    block: Block, spec: Spec, split: str, earlier: list[Feature] | None, groups: list[str]
+    block: Block, spec: Spec, split: str, earlier: list[Feature] | None
 ) -> list[Feature]:
     """A label may be absent, but only from a whole split other than the one to train on."""
     is_training = split == "train" or len(spec.splits) == 1
     features = []
     for feature in spec.features.values():
         absent = [name for name in feature.columns if name not in block.columns]
-        may_lack = isinstance(feature, Categorical) and len(absent) == len(feature.columns)
+        may_lack = feature.may_be_absent and len(absent) == len(feature.columns)
         if absent and (is_training or not may_lack or feature in (earlier or [])):
+            if any(absent[0] in (other.header or ()) for other in spec.splits[split]):
+                raise UserError(
+                    f"it has no column {absent[0]!r}. A split's files are stacked, not read "
+                    "side by side. Join them into one table, as `paste A B > train.tsv` does."
+                )
             raise _no_column(absent[0], f"feature {feature.name!r}", block)
         if not absent and earlier is not None and feature not in earlier:
             raise UserError(
@@ -197,9 +175,6 @@ def _features_in(
             )
         if not absent:
             features.append(feature)
-    for name in groups:
-        if name not in block.columns:
-            raise _no_column(name, "`group_by`", block)
     return features
 
 
@@ -209,7 +184,7 @@ def _by_file_size(
     """Rows that name files are small but their work is not, so such blocks are cut again."""
     rows = len(block.numbers)
     stamps = np.zeros((rows, 2), np.int64)
-    names = [feature.columns[0] for feature in features if feature.reads_files and rows]
+    names = [name for each in features if each.reads_files and rows for name in each.columns]
     if not names:
         yield block, stamps
         return

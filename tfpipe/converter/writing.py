@@ -13,7 +13,6 @@ import pyarrow as pa
 from tfpipe import parallel, ragged, storage
 from tfpipe.converter.encoding import entries_path
 from tfpipe.converter.layout import Rows
-from tfpipe.converter.workspace import Workspace
 from tfpipe.shards import example, index, records
 from tfpipe.shards.manifest import File
 
@@ -44,7 +43,7 @@ def write_file(folder: str, name: str, pieces: Iterable, count: int | None = Non
 
 
 def write_shards(
-    split: str, rows: Rows, space: Workspace, shard_bytes: int, gzip: bool, run: parallel.Run
+    split: str, rows: Rows, work: str, staged: str, shard_bytes: int, gzip: bool, run: parallel.Run
 ) -> Placement:
     label_entries = {
         name: example.entry(name, pa.array(each.members, pa.large_list(pa.int64())))
@@ -69,8 +68,8 @@ def write_shards(
     tasks = (
         partial(
             _write_shard,
-            space.work,
-            space.staged,
+            work,
+            staged,
             f"{split}-{number:05d}-of-{len(parts):05d}.tfrecord{'.gz' * gzip}",
             {key: rows.keys[key][row_ids] for key in ("chunk", "start", "size")},
             late_entries(row_ids),

@@ -55,16 +55,26 @@ class Decoding:
 class Feature:
     kind: ClassVar[str]
     max_columns: ClassVar[float] = 1
-    reads_files: ClassVar[bool] = False
     role: ClassVar[Literal["content", "numbers", "name", "class"]]
     """What it says of a row. Rows with the same content are copies of each other."""
 
     name: str
     columns: tuple[str, ...]
+    keep: bool | None = None
+    """Whether its columns, as written, are also passed through to predictions."""
 
     def __post_init__(self) -> None:
         if not 1 <= len(self.columns) <= self.max_columns:
             raise UserError(f"a {self.kind} feature cannot read {len(self.columns)} columns.")
+
+    @property
+    def reads_files(self) -> bool:
+        return False
+
+    @property
+    def may_be_absent(self) -> bool:
+        """From a split that is not trained on."""
+        return self.role == "class"
 
     def prepare(self, base: str) -> tuple[Self, dict[str, bytes]]:
         """The feature with its defaults settled, and files to store beside the shards."""

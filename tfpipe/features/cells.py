@@ -1,6 +1,8 @@
 """A source column, read as text, numbers or lists, with a reason for each cell that is none."""
 
-from dataclasses import dataclass
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 
 import numpy as np
@@ -9,20 +11,15 @@ import pyarrow.compute as pc
 
 from tfpipe import ragged
 from tfpipe.errors import UserError, brief
+from tfpipe.features import notation
 
 MAX_CELL_BYTES = 16 << 20
 TOO_LARGE = f"is over the limit of {MAX_CELL_BYTES >> 20} MB for one cell"
 
-_NO_NUMBER = ["", "na", "n/a", "#n/a", "nan", "null", "none"]
+NO_NUMBER = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n")
+
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
-_DECIMAL_COMMA = r"^[+-]?\d*,\d+(e[+-]?\d+)?$"
-_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[,.]\d{3}$"
-# Thousands marks that cannot be decimal marks: 1,250.25 and 1.250,25 and 1 250,25.
-_GROUPED_FRACTIONS = [
-    (r"^[+-]?\d{1,3}(,\d{3})+\.\d+$", ","),
-    (r"^[+-]?\d{1,3}(\.\d{3})+,\d+$", r"\."),
-    (r"^[+-]?\d{1,3}(\pZ\d{3})+([.,]\d+)?$", r"\pZ"),
-]
+_MIXED = pa.struct({"one": pa.large_string(), "printed": pa.large_string()})
 _EXACT_IN_FLOAT = 2.0**53
 
 
@@ -34,6 +31,27 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def is_words(kind: pa.DataType) -> bool:
+    return kind in (
+        pa.string(),
+        pa.large_string(),
+        pa.string_view(),
+        pa.binary(),
+        pa.large_binary(),
+    )
+
+
+def mixed_cells(values: list[str | list | None]) -> pa.Array:
+    """Text and lists in one column, each cell to be read as it would be among its own kind."""
+
+    def both(value: str | list | None) -> tuple:
+        if not isinstance(value, list):
+            return value, value
+        return (value[0] or "" if len(value) == 1 else None if value else ""), json.dumps(value)
+
+    return pa.array(map(both, values), _MIXED)
+
+
 @dataclass(frozen=True)
 class Column:
     name: str
@@ -42,6 +60,13 @@ class Column:
     """Row -> why it cannot be converted. Shared by the columns of a chunk."""
     rows: np.ndarray | None = None
     """The row of each cell, when the cells are the items of lists."""
+    is_text: bool = False
+    """Whether its file holds nothing but text, so that no cell is raw bytes."""
+    decimal: str | None = None
+    class_names: tuple[str, ...] = ()
+    """What its file says that the numbers 0, 1, ... stand for."""
+    styles: notation.Styles = field(default_factory=dict)
+    """Filled in as it is read as numbers."""
 
     def reject(self, bad: np.ndarray | list[int], why: str, limit: int = 60) -> None:
         """`bad` is a mask or positions; `why` continues "column 'x' holds 'y', "."""
@@ -49,6 +74,8 @@ class Column:
         for position in (np.flatnonzero(bad) if bad.dtype == bool else bad).tolist():
             row = position if self.rows is None else int(self.rows[position])
             value = self.cells[position].as_py()
+            if isinstance(value, dict):
+                value = value.get("printed") or value.get("path") or value
             if isinstance(value, list) and len(value) == 1:
                 value = value[0]
             if isinstance(value, bytes) and len(value) < 4096 and b"\0" not in value:
@@ -59,17 +86,22 @@ class Column:
 
     def scalars(self) -> pa.Array:
         """One value a row. A list of one, as in a TFRecord, counts as that value."""
-        cells = self.cells
+        cells, why = self.cells, "which is a list, not one value. Use another feature kind."
+        if cells.type == _MIXED:
+            self.reject(
+                flags(cells.field("one").is_null()) & flags(cells.field("printed").is_valid()), why
+            )
+            return cells.field("one")
         if is_list(cells.type):
             lengths = ragged.lengths_of(cells)
-            self.reject(lengths > 1, "which is a list, not one value. Use another feature kind.")
+            self.reject(lengths > 1, why)
             cells = cells.flatten().take(
                 pa.array(ragged.offsets_of(lengths)[:-1], mask=lengths < 1)
             )
         if pa.types.is_nested(cells.type):
             raise UserError(
                 f"column {self.name!r} has the type {self.cells.type}, which this feature's kind "
-                "cannot hold. Flatten the column, or leave it out of the spec."
+                f"cannot hold. Name a field of it, as in `column: {self.name}.FIELD`."
             )
         return cells
 
@@ -129,50 +161,54 @@ class Column:
         return whole
 
     def _number_text(self) -> pa.Array:
-        text = pc.utf8_lower(self.words())
+        text = self.words()
+        with suppress(pa.ArrowInvalid):  # Most columns are plain, and Arrow can tell at once.
+            if self.decimal != "," and pc.all(pc.is_finite(text.cast(pa.float64()))).as_py():
+                self._note_styles({} if self.decimal else notation.point_styles(text), text)
+                return text
+        written, text = text, pc.utf8_lower(text)
         for word, digit in (("true", "1"), ("false", "0")):
             text = pc.if_else(pc.equal(text, word), pa.scalar(digit, text.type), text)
-        for pattern, mark in _GROUPED_FRACTIONS:
-            if (grouped := flags(pc.match_substring_regex(text, pattern))).any():
-                text = pc.if_else(grouped, pc.replace_substring_regex(text, mark, ""), text)
-        commas = flags(pc.match_substring_regex(text, _DECIMAL_COMMA))
-        if commas.any():
-            # 1,234 is a fraction only beside cells such as 0,5, and there 1.234 is in doubt.
-            grouped = flags(pc.match_substring_regex(text, _THOUSANDS))
-            doubtful = grouped & (~commas if (commas & ~grouped).any() else commas)
-            self.reject(doubtful, "whose mark may be decimal or for thousands. Save plain numbers.")
-            text = pc.if_else(commas, pc.replace_substring(text, ",", "."), text)
+        text, styles = notation.to_plain(pc.replace_substring(text, "−", "-"), self.decimal)
+        self._note_styles(styles, written)
         valid = flags(pc.match_substring_regex(text, _NUMBER))
-        self.reject(~valid & ~flags(pc.is_in(text, pa.array(_NO_NUMBER))), "which is not a number.")
+        self.reject(~valid & ~flags(pc.is_in(text, pa.array(NO_NUMBER))), "which is not a number.")
         return pc.if_else(valid, text, pa.scalar(None, text.type))
 
-    def items(self, separator: str | None = None) -> tuple["Column", np.ndarray]:
-        """All items of list cells, or of text such as `[1, 2]`, and how many each row has."""
-        cells = self.cells
-        if is_list(cells.type) and separator and ragged.lengths_of(cells).max() <= 1:
-            cells = self.scalars()
-        if not is_list(cells.type):
-            text = self.words()
-            # A list as Python or JSON prints it.
-            printed = pc.match_substring_regex(text, r"(?s)^\[.*\]$")
-            text = pc.if_else(printed, pc.replace_substring_regex(text, r"[\[\]'\"]", ""), text)
-            if separator:
-                cells = pc.split_pattern(text, separator)
-            else:
-                cells = pc.utf8_split_whitespace(pc.replace_substring(text, ",", " "))
-            parts = pc.utf8_trim_whitespace(cells.flatten())
-            filled = flags(pc.not_equal(parts, ""))
-            rows = pc.list_parent_indices(cells).to_numpy()[filled]
-            cells = ragged.lists(parts.filter(filled), np.bincount(rows, minlength=len(cells)))
-        rows = np.arange(len(self.cells))
+    def _note_styles(self, styles: dict[str, np.ndarray], text: pa.Array) -> None:
+        for style, chosen in styles.items():
+            if self.rows is None and chosen.any():
+                first = int(chosen.argmax())
+                self.styles[style] = int(chosen.sum()), first, text[first].as_py()
+
+    @property
+    def holds_lists(self) -> bool:
+        return is_list(self.cells.type)
+
+    def list_text(self) -> pa.LargeStringArray:
+        """Of a column whose lists, if it has any, are written as text."""
+        is_mixed = self.cells.type == _MIXED
+        return (replace(self, cells=self.cells.field("printed")) if is_mixed else self).words()
+
+    def list_items(self) -> tuple["Column", np.ndarray]:
+        """All items of a column that holds lists, and how many each row has."""
+        cells, rows = self.cells, np.arange(len(self.cells))
         while is_list(cells.type):
             rows, cells = np.repeat(rows, ragged.lengths_of(cells)), cells.flatten()
         counts = np.bincount(rows, minlength=len(self.cells))
-        return Column(self.name, cells, self.problems, rows), counts
+        return replace(self, cells=cells, rows=rows, decimal=None), counts
 
     def number_lists(self, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-        """Flat values, and how many each row has."""
-        items, counts = self.items()
+        """Flat values of lists, or of text such as `[1, 2]`, and how many each row has."""
+        lists = self
+        if not self.holds_lists:
+            bare = pc.replace_substring_regex(self.list_text(), r"np\.\w+|[\[\](){}'\",]", " ")
+            split = pc.utf8_split_whitespace(bare)
+            filled = flags(pc.not_equal(split.flatten(), ""))
+            rows = pc.list_parent_indices(split).to_numpy()[filled]
+            counts = np.bincount(rows, minlength=len(split))
+            lists = replace(self, cells=ragged.lists(split.flatten().filter(filled), counts))
+        items, counts = lists.list_items()
         values, present = items.numbers(dtype)
         items.reject(~present, "which leaves a gap in a list of numbers.")
         return values, counts

@@ -10,9 +10,17 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tfpipe.errors import UserError, check_range
-from tfpipe.features.picture import Picture, Stored, Unusable, check_pixels
+from tfpipe.errors import check_range
+from tfpipe.features.files import Unusable
+from tfpipe.features.picture import Picture, Stored, check_pixels
 
+_FIRST_GROUPS = (b"\2\0", b"\10\0", b"\0\10")
+# By whether value types are implicit, and whether the file is little-endian.
+_SYNTAXES: dict[Any, Any] = {
+    (True, True): "1.2.840.10008.1.2",
+    (False, True): "1.2.840.10008.1.2.1",
+    (False, False): "1.2.840.10008.1.2.2",
+}
 _PNG_FILTER_UP = 2
 _MOST_UNITS = 10**12
 
@@ -36,16 +44,12 @@ class Dicom(Picture):
     kind: ClassVar[str] = "dicom"
     library: ClassVar[str] = "pydicom"
 
-    windows: tuple[Window, ...]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.windows:
-            raise UserError("`windows` needs at least one {level, width}.")
+    windows: tuple[Window, ...] = ()
+    """By default one: each file's own."""
 
     @property
     def channels(self) -> int:
-        return len(self.windows)
+        return len(self.windows) or 1
 
     def to_stored(self, content: bytes) -> Stored:
         """One grey PNG, with the windows one below the other."""
@@ -63,6 +67,9 @@ class Dicom(Picture):
         from pydicom.pixels import apply_modality_lut
 
         inverted = dataset.PhotometricInterpretation == "MONOCHROME1"
+        if not self.windows:
+            grey = np.rint(_own_window(dataset, apply_modality_lut(pixels, dataset)) * 255)
+            return (255 - grey if inverted else grey).astype(np.uint8)[None]
         if pixels.itemsize > 2 or "ModalityLUTSequence" in dataset:
             return _windowed(apply_modality_lut(pixels, dataset), self.windows, inverted)
         table = _table(pixels.dtype.kind == "i", *_rescaling(dataset), self.windows, inverted)
@@ -87,6 +94,25 @@ def _grey_png(pixels: np.ndarray) -> bytes:
     ]
     framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def _own_window(dataset: Any, units: np.ndarray) -> np.ndarray:
+    """From 0 to 1: through the file's VOI LUT or first window, or else from least to most."""
+    from pydicom.pixels import apply_voi_lut
+
+    try:
+        if dataset.get("VOILUTSequence"):
+            top = 2 ** dataset.VOILUTSequence[0].LUTDescriptor[2] - 1
+            return apply_voi_lut(np.rint(units).astype(np.int32), dataset) / top
+        least, most = units.min(), units.max()
+        if dataset.get("WindowWidth") and dataset.get("WindowCenter") is not None:
+            dataset.BitsStored = dataset.get("BitsStored", 16)  # Float pixels have none.
+            dataset.PixelRepresentation = dataset.get("PixelRepresentation", 0)
+            least, most = apply_voi_lut(np.array([-1e300, 1e300]), dataset)
+            units = apply_voi_lut(units, dataset)
+        return (units.astype(np.float64) - least) / ((float(most) - float(least)) or 1)
+    except (ValueError, NotImplementedError) as error:
+        raise Unusable(f"has a window that cannot be applied ({error}). Give `windows`") from None
 
 
 def _windowed(units: np.ndarray, windows: tuple[Window, ...], inverted: bool) -> np.ndarray:
@@ -117,16 +143,19 @@ def _read_slice(content: bytes) -> tuple[Any, np.ndarray]:
 
     syntax = "unknown"
     try:
-        dataset = pydicom.dcmread(io.BytesIO(content))
+        # Old files have no preamble, and start with their first tag, of group 2 or 8.
+        dataset = pydicom.dcmread(io.BytesIO(content), force=content[:2] in _FIRST_GROUPS)
+        if "TransferSyntaxUID" not in dataset.file_meta:
+            dataset.file_meta.TransferSyntaxUID = _SYNTAXES[dataset.original_encoding]
         syntax = dataset.file_meta.TransferSyntaxUID.name
-        if "PixelData" not in dataset:
+        if not any(f"{kind}PixelData" in dataset for kind in ("", "Float", "DoubleFloat")):
             raise Unusable("has no pixel data, or is cut short")
         check_pixels(dataset.Rows, dataset.Columns)
         if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
             raise Unusable(f"has {frames} frames. Split it into one file a slice")
         if not dataset.PhotometricInterpretation.startswith("MONOCHROME"):
             raise Unusable(f"is in colour ({dataset.PhotometricInterpretation}); windows need grey")
-        return dataset, dataset.pixel_array
+        return dataset, np.nan_to_num(dataset.pixel_array, copy=False)
     except Unusable:
         raise
     except pydicom.errors.InvalidDicomError:

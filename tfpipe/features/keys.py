@@ -15,13 +15,18 @@ EMPTY = 0
 
 # About six words. Shorter texts, such as "Thank you!", recur in any honest sample.
 _DISTINCTIVE_BYTES = 32
+# Two fine fractions, or ten whole numbers of more than one digit.
+_DISTINCTIVE_DIGITS = 10
+# A value that so many rows hold is a stock phrase, however long.
+_COMMON_ROWS, _COMMON_SHARE = 20, 0.002
+_CATEGORY_VALUES = 100
 _LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _SPACES = string.whitespace.encode()
 
 
 def of_bytes(contents: Sequence[bytes]) -> np.ndarray:
     sizes = np.fromiter(map(len, contents), np.int64, len(contents))
-    keys = _marked(hashing.fingerprints(contents), sizes >= _DISTINCTIVE_BYTES)
+    keys = marked(hashing.fingerprints(contents), sizes >= _DISTINCTIVE_BYTES)
     return np.where(sizes > 0, keys, np.uint64(EMPTY))
 
 
@@ -31,13 +36,20 @@ def of_text(texts: pa.Array) -> np.ndarray:
     return of_bytes([text.translate(_LOWER_CASE, _SPACES) for text in contents])
 
 
-def of_numbers(values: np.ndarray, counts: np.ndarray, distinctive_from: float) -> np.ndarray:
+def of_numbers(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Of rows of `counts` numbers each, whatever their type."""
     places = ragged.ranges(np.ones_like(counts), counts)
     bits = (values.astype(np.float64) + 0.0).view(np.uint64)  # Adding turns -0.0 into 0.0.
-    running = np.cumsum(hashing.scramble(bits ^ hashing.scramble(places, 0), 0))
-    keys = np.diff(np.append(np.uint64(0), running)[ragged.offsets_of(counts)])
-    return _marked(keys, counts >= distinctive_from)
+    keys = _sums(hashing.scramble(bits ^ hashing.scramble(places, 0), 0), counts)
+    digits = (np.abs(values) >= 10).astype(np.uint64)
+    if values.dtype.kind == "f":
+        with np.errstate(invalid="ignore", over="ignore"):
+            digits[np.round(values, 2) != values] = _DISTINCTIVE_DIGITS // 2
+    return marked(keys, _sums(digits, counts) >= _DISTINCTIVE_DIGITS)
+
+
+def _sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.diff(np.append(np.uint64(0), np.cumsum(values))[ragged.offsets_of(counts)])
 
 
 def joint(columns: Sequence[np.ndarray]) -> np.ndarray:
@@ -45,7 +57,7 @@ def joint(columns: Sequence[np.ndarray]) -> np.ndarray:
     keys = columns[0]
     for column in columns[1:]:
         mixed = hashing.scramble(hashing.scramble(keys, 0) + column, 0)
-        keys = _marked(mixed, is_distinctive(keys | column))
+        keys = marked(mixed, is_distinctive(keys | column))
     return keys
 
 
@@ -53,5 +65,26 @@ def is_distinctive(keys: np.ndarray) -> np.ndarray:
     return (keys & np.uint64(1)).astype(bool)
 
 
-def _marked(keys: np.ndarray, distinctive: np.ndarray) -> np.ndarray:
+def is_rare(keys: np.ndarray, counts: np.ndarray, rows: int) -> np.ndarray:
+    """Whether a second row with such a key is a copy, not a coincidence."""
+    return is_distinctive(keys) & (counts < max(_COMMON_ROWS, _COMMON_SHARE * rows))
+
+
+def count_distinct(keys: np.ndarray) -> int:
+    return 1 + int(np.count_nonzero(np.diff(np.sort(keys))))
+
+
+def telling(contents: list[np.ndarray], numbers: list[np.ndarray]) -> list[int]:
+    """Which texts and pictures tell rows apart, the best first.
+
+    One with a few values, beside inputs with far more, is only a category.
+    """
+    if len(contents) + len(numbers) == 1 or not contents:
+        return list(range(len(contents)))
+    few = min(_CATEGORY_VALUES, count_distinct(joint([*contents, *numbers])) / 10)
+    counts = list(map(count_distinct, contents))
+    return [int(n) for n in np.argsort(np.negative(counts), kind="stable") if counts[n] >= few]
+
+
+def marked(keys: np.ndarray, distinctive: np.ndarray) -> np.ndarray:
     return keys & ~np.uint64(1) | distinctive

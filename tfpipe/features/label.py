@@ -24,10 +24,15 @@ def reaches(column: Column, threshold: float) -> tuple[np.ndarray, np.ndarray]:
 class Label(Categorical):
     kind: ClassVar[str] = "label"
 
+    other: str | None = None
+    """The one of `classes` that an empty or unlisted cell counts as."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.threshold is not None and len(self.names) not in (0, 2):
             raise UserError("`threshold` makes two classes, so `classes` must name two.")
+        if self.other is not None and self.other not in self.names:
+            raise UserError("`other` must be one of `classes`.")
 
     @property
     def score(self) -> str:
@@ -40,7 +45,13 @@ class Label(Categorical):
 
     def encode(self, columns: list[Column], places: Places) -> Encoded:
         if self.threshold is None:
-            return Encoded(choices=self.checked(columns[0]))
+            coded = self.words(columns[0]).dictionary_encode()
+            values, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
+            if self.other is not None:
+                known = [self.other if n < 0 else self.names[n] for n in self.number_of(values)]
+                return Encoded(choices=pa.array(known).take(codes).dictionary_encode())
+            self.check(columns[0], values, codes)
+            return Encoded(choices=coded)
         positive, scores = reaches(columns[0], self.threshold)
         choices = pa.DictionaryArray.from_arrays(positive.astype(np.int32), list(self.names))
         return Encoded({self.score: ragged.singles(scores)}, choices=choices)

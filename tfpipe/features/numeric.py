@@ -1,16 +1,22 @@
 """`array` and `number`: numbers in a fixed shape, a `number` being the shape of none."""
 
+import io
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+import pyarrow as pa
 
 from tfpipe import limits, ragged
 from tfpipe.errors import UserError
 from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
+from tfpipe.features.files import Unusable, read_each
+
+_WRITTEN_NUMBERS = re.compile(rb"[\w\s.,+\-\[\]()]*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +29,8 @@ class Array(Feature):
     shape: tuple[int, ...] | None = None
     missing: str | None = None
     """Stands in for an empty cell at load, where `NAME/present` tells which cells were filled."""
+    from_file: bool | None = None
+    """Whether a cell names a .npy file. By default the first cell decides."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,6 +47,10 @@ class Array(Feature):
         return np.dtype(self.dtype).type((self.missing or "0").lower().replace(".nan", "nan"))
 
     @property
+    def reads_files(self) -> bool:
+        return bool(self.from_file)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape or ())
 
@@ -51,7 +63,7 @@ class Array(Feature):
 
     def encode(self, columns: list[Column], places: Places) -> Encoded:
         if len(columns) == 1 and self.shape:
-            values, counts = columns[0].number_lists(self.dtype)
+            values, counts = self._lists(columns[0], places).number_lists(self.dtype)
         else:
             read = [column.numbers(self.dtype) for column in columns]
             table, present = (np.stack(part, axis=1) for part in zip(*read, strict=True))
@@ -66,8 +78,41 @@ class Array(Feature):
         )
         return Encoded(
             {self.name: ragged.lists(values, counts)},
-            keys=keys.of_numbers(values, counts, distinctive_from=math.inf),
+            keys=keys.of_numbers(values, counts),
         )
+
+    def _lists(self, column: Column, places: Places) -> Column:
+        """With its numbers in place of cells that name a file or hold raw bytes."""
+        if self.from_file:
+            arrays = list(read_each(column, places.data, self._from_npy, np.zeros(0, np.uint8)))
+        elif column.is_text or not (arrays := self._from_raw_bytes(column)):
+            return column
+        counts = np.array(list(map(len, arrays)))
+        return replace(column, cells=ragged.lists(np.concatenate(arrays), counts))
+
+    def _from_npy(self, content: bytes) -> np.ndarray:
+        try:
+            values = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+        except (ValueError, MemoryError) as error:
+            raise Unusable(f"is no .npy file of numbers ({error})") from None
+        sides = tuple(side for side in self.shape or () if side > 1)
+        if values.dtype.kind not in "biuf" or values.squeeze().shape not in (sides, (self.size,)):
+            raise Unusable(f"holds {values.dtype} in the shape {list(values.shape)}, not `shape`")
+        return values.ravel().astype(np.float64 if values.dtype.kind == "f" else np.int64)
+
+    def _from_raw_bytes(self, column: Column) -> list[np.ndarray]:
+        """Empty unless the cells are what `tobytes` gives."""
+        kind = column.cells.type.value_type if column.holds_lists else column.cells.type
+        if not (kind in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind)):
+            return []
+        cells, size = column.raw().to_pylist(), self.size * np.dtype(self.dtype).itemsize
+        # So many numbers, written out, would not fit into as many bytes.
+        is_raw = self.dtype == "uint8" and self.size > 1 and len(cells[0]) == size
+        if not is_raw and all(map(_WRITTEN_NUMBERS.fullmatch, cells)):
+            return []
+        wrong = [len(cell) not in (0, size) for cell in cells]
+        column.reject(np.array(wrong), f"but as raw {self.dtype}, `shape` needs {size:,} bytes.")
+        return [np.frombuffer(cell if len(cell) == size else b"", self.dtype) for cell in cells]
 
     def outputs(self) -> list[str]:
         return [self.name] if self.missing is None else [self.name, f"{self.name}/present"]

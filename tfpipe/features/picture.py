@@ -1,27 +1,20 @@
 """What `image` and `dicom` share: cells that are files, and pixels fitted to one shape at load."""
 
-import os
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import ragged, storage
+from tfpipe import ragged
 from tfpipe.errors import UserError, require_extra
 from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
+from tfpipe.features.files import Unusable, read_each
 
 MAX_PIXELS = 100_000_000
-MAX_FILE_BYTES = 512 << 20
 DEFAULT_SIZE = (224, 224)
-
-_MAX_PATH_BYTES = 4096
-
-
-class Unusable(Exception):
-    """A file that cannot be stored; the message continues "which ..."."""
 
 
 @dataclass(frozen=True)
@@ -32,20 +25,6 @@ class Stored:
     is_webp: bool = False
 
 
-def path_in(cell: bytes, data: str) -> str | None:
-    """The file that a cell names, or None if the cell is a file's content."""
-    if len(cell) > _MAX_PATH_BYTES or b"\0" in cell:
-        return None
-    return storage.join(data, os.fsdecode(cell).strip().replace("\\", "/"))
-
-
-def file_cells(column: Column) -> list[bytes]:
-    if pa.types.is_struct(column.cells.type) and "bytes" in column.cells.type.names:
-        # How Hugging Face datasets store images in Parquet.
-        column = Column(column.name, column.cells.field("bytes"), column.problems)
-    return column.raw().to_pylist()
-
-
 def check_pixels(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise Unusable(f"has {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
@@ -53,7 +32,6 @@ def check_pixels(height: int, width: int) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Picture(Feature):
-    reads_files: ClassVar[bool] = True
     role = "content"
     library: ClassVar[str]
 
@@ -77,6 +55,10 @@ class Picture(Feature):
             raise UserError("`store: resized` needs a `size`.")
 
     @property
+    def reads_files(self) -> bool:
+        return True
+
+    @property
     def channels(self) -> int:
         raise NotImplementedError
 
@@ -97,22 +79,19 @@ class Picture(Feature):
 
     def encode(self, columns: list[Column], places: Places) -> Encoded:
         require_extra("vision", self.library)
-        stored, row_keys = [], np.zeros(len(columns[0].cells), np.uint64)
-        for row, cell in enumerate(file_cells(columns[0])):
-            try:
-                content = _content(cell, places.data)
-                (row_keys[row],) = keys.of_bytes([content])
-                stored.append(self.to_stored(content))
-            except Unusable as reason:
-                columns[0].reject([row], f"which {reason}.", limit=_MAX_PATH_BYTES)
-                stored.append(Stored(b""))
+
+        def read(content: bytes) -> tuple[Stored, np.uint64]:
+            return self.to_stored(content), keys.of_bytes([content])[0]
+
+        blank = Stored(b""), np.uint64(keys.EMPTY)
+        stored, row_keys = zip(*read_each(columns[0], places.data, read, blank), strict=True)
         contents = pa.array([each.content for each in stored], pa.large_binary())
         fields = {self.name: ragged.singles(contents)}
         orientations = np.array([each.orientation for each in stored])
         turned = orientations != 1
         fields[self._orientation] = ragged.lists(orientations[turned], turned)
         is_webp = np.array([each.is_webp for each in stored])
-        return Encoded(fields, tallies={"webp": is_webp}, keys=row_keys)
+        return Encoded(fields, tallies={"webp": is_webp}, keys=np.array(row_keys))
 
     def fields(self) -> dict[str, Any]:
         import tensorflow as tf
@@ -158,20 +137,6 @@ class Picture(Feature):
             pixels = pixels[corner[0] :, corner[1] :][: self.crop[0], : self.crop[1]]
             pixels = tf.image.resize_with_crop_or_pad(pixels, *self.crop)
         return tf.ensure_shape(pixels, self.shape)
-
-
-def _content(cell: bytes, data: str) -> bytes:
-    path = path_in(cell, data)
-    if path is None:
-        return cell
-    info = storage.info(path)
-    if not info.is_file:
-        if os.path.islink(path):
-            raise Unusable(f"is a link to {os.readlink(path)!r}, where there is no file")
-        raise Unusable(f"names no file (looked for {path!r})")
-    if info.size > MAX_FILE_BYTES:
-        raise Unusable(f"is over the limit of {MAX_FILE_BYTES >> 20} MB for one file")
-    return storage.read(path)
 
 
 def _upright(pixels: Any, orientation: Any) -> Any:

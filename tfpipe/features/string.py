@@ -15,6 +15,12 @@ class String(Feature):
 
     dtype: Literal["string", "bytes"] = "string"
     """`bytes` need not be UTF-8."""
+    shown_as: str | None = None
+    """Its name in predictions, if another feature has that name."""
+
+    @property
+    def may_be_absent(self) -> bool:
+        return self.shown_as is not None
 
     def encode(self, columns: list[Column], places: Places) -> Encoded:
         cells = columns[0].text() if self.dtype == "string" else columns[0].bounded()

@@ -11,8 +11,6 @@ from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
 
-_DISTINCTIVE_IDS = 10
-
 
 @dataclass(frozen=True, kw_only=True)
 class Sequence(Feature):
@@ -57,7 +55,7 @@ class Tokens(Sequence):
             {self.name: ragged.lists(values[ragged.ranges(starts, kept)], kept)},
             lengths=np.minimum(lengths, limit),
             tallies={"truncated": lengths > limit},
-            keys=keys.of_numbers(values[ragged.ranges(starts, lengths)], lengths, _DISTINCTIVE_IDS),
+            keys=keys.of_numbers(values[ragged.ranges(starts, lengths)], lengths),
         )
 
     def decode(self, batch: Decoding) -> dict[str, Any]:

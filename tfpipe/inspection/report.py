@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from tfpipe import storage
 from tfpipe.arguments import checked
-from tfpipe.errors import UserError, brief
+from tfpipe.errors import UserError, brief, listing
 from tfpipe.features.classes import Categorical
 from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
@@ -60,8 +60,13 @@ def _describe(manifest: Manifest, split: Split) -> dict[str, Any]:
             for name, counts in split.class_counts.items()
         },
     }
-    if max(split.cell_folds):
-        described["folds"] = np.bincount(split.cell_folds, split.cell_counts).astype(int).tolist()
+    if split.unlabelled:
+        described["unlabelled"] = split.unlabelled
+    if max(split.cell_folds) and (folds := manifest.spec.folds):
+        sizes = np.bincount(split.cell_folds, split.cell_counts, folds.count).astype(int)
+        described["folds"] = sizes[: folds.count].tolist()
+        described["rows_in_no_fold"] = int(sizes[folds.count :].sum())
+        described["fold_names"] = list(folds.names)
     if split.lengths[-1]:
         ranks = np.searchsorted(
             np.cumsum(split.length_counts), np.array(_PERCENTILES) * split.rows / 100
@@ -135,8 +140,14 @@ def as_text(report: dict[str, Any]) -> str:
             shown = [f"{brief(key)} {n:,} ({n / split['rows']:.1%})" for key, n in counts.items()]
             more = f", and {len(shown) - _CLASSES_SHOWN:,} more" * (len(shown) > _CLASSES_SHOWN)
             lines.append(f"  {feature}: {', '.join(shown[:_CLASSES_SHOWN])}{more}")
+        for feature in split.get("unlabelled", []):
+            lines.append(f"  {feature}: unlabelled, since its column holds only a placeholder")
         if "folds" in split:
             lines.append(f"  rows in each fold: {split['folds']}")
+            if split["rows_in_no_fold"]:
+                lines[-1] += f", and {split['rows_in_no_fold']:,} that only train"
+            if any(name != str(n) for n, name in enumerate(split["fold_names"])):
+                lines.append(f"  folds 0, 1, ... are those of {listing(split['fold_names'])}")
         if "buckets" in split:
             percentiles = (f"{key}%: {value}" for key, value in split["length_percentiles"].items())
             cuts = (

@@ -44,7 +44,7 @@ def rebalance(
         shuffle_rows: The size of the shuffle buffer that comes first.
     """
     check_range(1, 2**31, shuffle_rows=shuffle_rows)
-    get, seed = _getter(key), seed % 2**62
+    get, seed = _getter(key), int(seed) % 2**62
 
     def class_of(*element: Any) -> tf.Tensor:
         return tf.reshape(tf.cast(get(_whole(element)), tf.int32), [])

@@ -42,7 +42,7 @@ def epoch_by_epoch(
             state.insert(_int64(key, _GIVEN), _int64(epoch + 1, number))
             return number
 
-        # A call for every element would cost a third of the speed, so it is left out where it can be.
+        # A call for every element would cost a third of the speed, so it is spared if it can be.
         counted_from = tf.maximum(tf.cast(length or 0, tf.int64), skipped + 1)
         numbers = tf.data.Dataset.range(skipped + 1, counted_from).concatenate(
             tf.data.Dataset.range(counted_from, _UNKNOWN).map(count)
@@ -56,10 +56,7 @@ def epoch_by_epoch(
     # And nothing may run ahead of the reader, or a peek at small data would end the pass.
     options.experimental_optimization.inject_prefetch = False
     begun = tf.data.Dataset.range(1).map(begin).prefetch(1).unbatch()
-    dataset = begun.flat_map(elements_or_end).with_options(options)
-    if length is None or passed:
-        return dataset
-    return dataset.apply(tf.data.experimental.assert_cardinality(length))
+    return begun.flat_map(elements_or_end).with_options(options)
 
 
 def _int64(*values: Any) -> tf.Tensor:

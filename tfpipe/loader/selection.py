@@ -36,7 +36,7 @@ class Selection:
                 raise UserError("These shards have no folds. Add `folds` to the spec and convert.")
             check_choice("fold", str(fold), list(map(str, range(given.count))))
             check_choice("split for a fold", split, ("train", "validation"))
-            cells = (folds == fold) == (split == "validation")
+            cells = folds == fold if split == "validation" else given.in_training(folds, fold)
         shards.check_sizes(shards.manifest.splits[name].shards)
         return cls(shards, name, cells)
 

@@ -104,15 +104,15 @@ class Stream:
                 length,
                 passed,
             )
-            return _unsharded(batches)
-        batches = self._batches(host, first, epochs, window, skipped, pad)
+            count = None if passed else length
+        else:
+            batches = self._batches(host, first, epochs, window, skipped, pad)
+            count = length and max(0, (epochs or 0) * length - start_step * host.replicas)
         if epochs is None:
             count = tf.data.INFINITE_CARDINALITY
-        elif length:
-            count = max(0, epochs * length - start_step * host.replicas)
-        else:
-            return _unsharded(batches)
-        return _unsharded(batches.apply(tf.data.experimental.assert_cardinality(count)))
+        if count is not None:
+            batches = batches.apply(tf.data.experimental.assert_cardinality(count))
+        return _unsharded(batches)
 
     def examples(self, host: Host, epochs: Epochs, start: int) -> tf.data.Dataset:
         """Single rows, without padding. `start` counts this host's."""

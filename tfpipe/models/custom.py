@@ -2,8 +2,8 @@
 
 import importlib
 import os
-import re
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -18,10 +18,6 @@ from tfpipe.scratch import scratch_folder
 _SQUASHING = (keras.activations.softmax, keras.activations.sigmoid)
 
 
-def names_function(model: str) -> bool:
-    return bool(re.fullmatch(r"[\w.]+:\w+", model))
-
-
 def import_module(name: str) -> ModuleType:
     if os.getcwd() not in sys.path:  # As `python -m` has it, but the installed command does not.
         sys.path.append(os.getcwd())
@@ -31,11 +27,15 @@ def import_module(name: str) -> ModuleType:
         raise UserError(f"Cannot import {name!r}: {error}.") from None
 
 
-def build(name: str, specs: dict[str, Any], outputs: int) -> Network:
-    """Calls `function(inputs, outputs)` with a `keras.Input` for each tensor of `specs`."""
+def find_function(name: str) -> Callable:
     module, function = name.split(":")
     if not callable(make := getattr(import_module(module), function, None)):
         raise UserError(f"The module {module!r} has no function {function!r}.")
+    return make
+
+
+def build(name: str, make: Callable, specs: dict[str, Any], outputs: int) -> Network:
+    """Calls `make(inputs, outputs)` with a `keras.Input` for each tensor of `specs`."""
     inputs = tf.nest.map_structure(
         lambda spec: keras.Input(tuple(spec.shape[1:]), dtype=spec.dtype.name), specs
     )
@@ -62,7 +62,10 @@ def _check_gives_logits(name: str, model: keras.Model) -> None:
     last: Any = model
     while isinstance(last, keras.Function | keras.Sequential):
         last = last.operations[-1] if isinstance(last, keras.Function) else last.layers[-1]
-    if isinstance(last, keras.layers.Softmax) or getattr(last, "activation", None) in _SQUASHING:
+    if (
+        type(last).__name__ in ("Softmax", "Sigmoid")
+        or getattr(last, "activation", None) in _SQUASHING
+    ):
         raise UserError(
             f"{name} must return logits, but its last layer makes probabilities of them. "
             "Remove the softmax or sigmoid."

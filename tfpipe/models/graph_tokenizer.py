@@ -13,7 +13,7 @@ from tfpipe.errors import UserError
 from tfpipe.features.text import Text
 from tfpipe.models.graph_normalizer import Normalizer, lookup_table
 from tfpipe.tokenizer import bundle as bundles
-from tfpipe.tokenizer import encoder, words
+from tfpipe.tokenizer import encoder, template, words
 
 try:
     import tensorflow_text
@@ -123,7 +123,7 @@ class GraphTokenizer(tf.Module):
     def __init__(self, feature: Text, bundle: bundles.Bundle) -> None:
         super().__init__()
         facts = bundles.facts_of(bundle)
-        self._template = facts["pair" if feature.is_pair else "single"]
+        self._template = template.template_for(facts, len(feature.columns))
         self._max_length, self._keep = feature.max_length or 0, feature.truncate
         self._pad_id = feature.pad_id
         self._pieces: WordPiece | Unigram | None = None
@@ -185,7 +185,7 @@ class GraphTokenizer(tf.Module):
         texts = [self.plain_ids(column) for column in columns]
         specials = list(self._template["specials"])
         room = tf.constant(self._max_length - sum(map(len, specials)), tf.int64)
-        kept = encoder.kept_lengths([text.row_lengths() for text in texts], room, tf)
+        kept = template.kept_lengths([text.row_lengths() for text in texts], room, tf)
 
         def in_every_row(values: Any) -> tf.RaggedTensor:
             tiled = tf.tile(tf.constant([list(values)], tf.int32), [tf.size(columns[0]), 1])
@@ -195,7 +195,7 @@ class GraphTokenizer(tf.Module):
         for text, count, after in zip(texts, kept, specials[1:], strict=True):
             place, head = (
                 tf.ragged.range(text.row_lengths()),
-                encoder.head_length(count, self._keep),
+                template.head_length(count, self._keep),
             )
             tail_start = text.row_lengths() - count + head
             is_kept = (place < head[:, None]) | (place >= tail_start[:, None])
@@ -205,7 +205,7 @@ class GraphTokenizer(tf.Module):
             "input_ids": ids.to_tensor(self._pad_id),
             "attention_mask": tf.ones_like(ids).to_tensor(),
         }
-        if len(columns) == 2:
+        if len(columns) > 1:
             types = [
                 part * 0 + kind if isinstance(kind, int) else in_every_row(kind)
                 for part, kind in zip(parts, self._template["types"], strict=True)

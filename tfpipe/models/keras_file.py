@@ -24,12 +24,13 @@ def quiet_about_names() -> warnings.catch_warnings:
 
 
 def save(model: keras.Model, own_precision: list[keras.Layer], folder: str) -> None:
-    """Layers within a layer that builds them are not stored as frozen, so that is noted too."""
+    """Keras does not store single weights, or a layer's inner layers, as frozen."""
     model.save(os.path.join(folder, KERAS_FILE))
     layers = list(all_layers(model))
     notes = {
         "own_precision": [n for n, layer in enumerate(layers) if layer in own_precision],
         "frozen": [n for n, layer in enumerate(layers) if not layer.trainable],
+        "fixed_weights": [n for n, weight in enumerate(model.weights) if not weight.trainable],
     }
     with open(os.path.join(folder, _LAYERS_FILE), "w", encoding="utf-8") as file:
         json.dump(notes, file)
@@ -57,4 +58,7 @@ def load(folder: str) -> tuple[keras.Model, list[keras.Layer]]:
     layers, frozen = list(all_layers(model)), set(notes["frozen"])
     for number, layer in enumerate(layers):  # Outer layers first, since each sets all within it.
         layer.trainable = number not in frozen
+    weights = model.weights
+    for number in notes["fixed_weights"]:
+        weights[number].trainable = False
     return model, [layers[number] for number in notes["own_precision"]]

@@ -60,8 +60,8 @@ class Network:
     ) -> None:
         """`own_precision` are the layers that were given a `dtype`, which they keep."""
         self.model, self._own_precision = model, list(own_precision)
-        self._changes: list[tuple[keras.Layer, str, Any, Any]] = []
-        """Layer, attribute, and its value as built and in this run."""
+        self._changes: list[tuple[Any, str, Any, Any]] = []
+        """Layer or weight, attribute, and its value as built and in this run."""
         self.new_head = head.weights if head else []
         """The output layer's kernel and bias, if they have not been trained."""
 
@@ -83,7 +83,7 @@ class Network:
         if recompute:
             raise UserError("`gradient_checkpointing` works for the text encoder only.")
         for layer in layers_with_weights(self.model)[: frozen or 0]:
-            for inner in reversed(list(all_layers(layer))):
+            for inner in [*layer.weights, *reversed(list(all_layers(layer)))]:
                 self._change(inner, "trainable", False)
         for layer in all_layers(self.model):
             if isinstance(layer, keras.layers.BatchNormalization):
@@ -91,7 +91,7 @@ class Network:
             if dropout is not None and isinstance(layer, keras.layers.Dropout):
                 self._change(layer, "rate", dropout)
 
-    def _change(self, layer: keras.Layer, attribute: str, value: Any) -> None:
+    def _change(self, layer: Any, attribute: str, value: Any) -> None:
         self._changes.append((layer, attribute, getattr(layer, attribute), value))
         setattr(layer, attribute, value)
 

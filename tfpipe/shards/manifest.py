@@ -11,7 +11,7 @@ from typing import Self
 from tfpipe import storage
 from tfpipe.errors import UserError, suggest
 from tfpipe.shards.index import Pages
-from tfpipe.spec import Spec, parse_spec
+from tfpipe.spec import Spec, init_advice, is_table, parse_spec
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -50,6 +50,8 @@ class Split:
     """By feature: how many rows were truncated, and the like."""
     stamp: str = ""
     """In hex. Every page of the split's indexes ends with it. Format 1 has none."""
+    unlabelled: list[str] = dataclasses.field(default_factory=list)
+    """The labels for which its source held only a placeholder."""
 
     @property
     def pages(self) -> Pages:
@@ -97,9 +99,12 @@ class Manifest:
         try:
             content = read(path)
         except (FileNotFoundError, NotADirectoryError):
+            if is_table(folder) or os.path.isfile(folder):
+                raise UserError(f"{folder} is a file, not shards. {init_advice(folder)}") from None
             raise UserError(
                 f"{folder} has no {MANIFEST}: it holds no shards, or their conversion did not "
-                "finish. Run `tfpipe shard` (again), or `tfpipe adopt` for another tool's files."
+                "finish. Run `tfpipe shard` (again), or `tfpipe adopt` for another tool's files. "
+                "For a folder of pictures or texts, `tfpipe init` writes a spec."
             ) from None
         stored, _ = read_versioned(content, path, "tfpipe-shards", FORMAT_VERSION)
         try:

@@ -4,7 +4,7 @@ All records are walked in step, a field at a time, so that no Python runs for ea
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from tfpipe.shards.example import BYTES_LIST, FLOAT_LIST, INT64_LIST
 
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
 _LONGEST_VARINT = 10
+_FEATURE_LISTS = 2
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class _Fields:
 
     def take(self, chosen: np.ndarray) -> Self:
         return type(self)(*(values[chosen] for values in vars(self).values()))
+
+    def merge(self, other: Self) -> Self:
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        both = type(self)(*map(np.concatenate, pairs))
+        return both.take(np.argsort(both.start, kind="stable"))
 
     def messages(self, *numbers: int) -> Self:
         return self.take(np.isin(self.number, numbers) & (self.wire == _DELIMITED))
@@ -59,9 +65,17 @@ class Examples:
         bounds = ragged.offsets_of(np.fromiter(map(len, records), np.int64, len(records)))
         rows = np.arange(len(records))
         whole = _Fields(rows, rows, rows, rows, bounds[:-1], bounds[1:])
-        self._entries = self._inside(self._inside(whole).messages(1)).messages(1)
+        maps = self._inside(whole).messages(1, _FEATURE_LISTS)
+        self._entries = self._inside(maps).messages(1)
         parts = self._inside(self._entries)
         self._keys, features = parts.messages(1), parts.messages(2)
+        is_list = maps.number[self._entries.parent[features.parent]] == _FEATURE_LISTS
+        self.has_lists = bool(is_list.any())
+        """Whether some are SequenceExamples. The steps of a feature list are joined."""
+        if self.has_lists:
+            steps = self._inside(features.take(is_list)).messages(1)
+            steps = replace(steps, parent=features.parent[is_list][steps.parent])
+            features = features.take(~is_list).merge(steps)
         lists = self._inside(features).messages(BYTES_LIST, FLOAT_LIST, INT64_LIST)
         items = self._inside(lists)
         self._items = items = items.take(items.number == 1)

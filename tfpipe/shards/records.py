@@ -1,6 +1,6 @@
 """TFRecord framing: length, its checksum, the record, its checksum."""
 
-import gzip
+import itertools
 import struct
 import zlib
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ HEADER_BYTES, FRAME_BYTES = 12, 16
 
 _HEADER = struct.Struct("<QI")
 _GROUP_BYTES = 4 << 20
+_EITHER_FRAMING = 47
 _MAX_RECORD_BYTES = 2 << 30  # Protobuf's own limit.
 
 
@@ -57,25 +58,42 @@ def starts_like_records(start: bytes) -> bool:
     return len(start) >= _HEADER.size and _HEADER.unpack_from(start)[1] == _checksum(start[:8])
 
 
-def is_gzipped(path: str) -> bool:
+def is_compressed(path: str) -> bool:
+    """By gzip or by zlib, the two ways that TensorFlow knows."""
     with storage.open_file(path) as file:
         start = file.read(_HEADER.size)
-    return start.startswith(b"\x1f\x8b") and not starts_like_records(start)
+    return start.startswith((b"\x1f\x8b", b"\x78")) and not starts_like_records(start)
+
+
+def _inflated(file: Any) -> Iterator[bytes]:
+    inflater, data = zlib.decompressobj(_EITHER_FRAMING), b""
+    while data := data or file.read(_GROUP_BYTES):
+        if inflater.eof:  # Files that were joined with `cat`.
+            inflater = zlib.decompressobj(_EITHER_FRAMING)
+        yield inflater.decompress(data, _GROUP_BYTES)
+        data = inflater.unused_data or inflater.unconsumed_tail
+    yield inflater.flush()
+    if not inflater.eof:
+        raise zlib.error("it is cut short")
 
 
 def read_groups(path: str) -> Iterator[list[bytes]]:
-    """Every record of a plain or gzipped file, some megabytes at a time, with checksums checked."""
-    count, rest, is_packed = 0, b"", is_gzipped(path)
-    with storage.open_file(path) as stored:
-        file = gzip.GzipFile(fileobj=stored, mode="rb") if is_packed else stored
+    """Every record of a file, some megabytes at a time, with checksums checked."""
+    count, rest, pending = 0, b"", bytearray()
+    is_packed = is_compressed(path)
+    with storage.open_file(path) as file:
+        pieces = _inflated(file) if is_packed else iter(lambda: file.read(_GROUP_BYTES), b"")
         try:
-            # Reading as much again as is left over keeps a huge record from being copied often.
-            while more := file.read(max(_GROUP_BYTES, len(rest))):
-                group, rest = _whole_records(rest + more, count)
-                count += len(group)
+            for piece in itertools.chain(filter(None, pieces), [b""]):
+                # Waiting for as much again as is left keeps a huge record from being copied often.
+                if piece and len(pending) + len(piece) < len(rest):
+                    pending += piece
+                    continue
+                group, rest = _whole_records(b"".join([rest, pending, piece]), count)
+                count, pending = count + len(group), bytearray()
                 if group:
                     yield group
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except zlib.error as error:
             raise Damaged(f"is damaged after record {count}: {error}") from None
     if rest:
         raise Damaged(f"is cut short in record {count + 1}")

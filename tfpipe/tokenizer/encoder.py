@@ -15,6 +15,7 @@ import tokenizers
 from tfpipe import ragged, storage
 from tfpipe.tokenizer import words
 from tfpipe.tokenizer.bundle import CHARACTERS, FIRST_BYTE_ID, Bundle, facts_of, read_bundle
+from tfpipe.tokenizer.template import head_length, kept_lengths, template_for
 
 _ID_LISTS = pa.large_list(pa.int32())
 _TEXTS_PER_CALL = 512
@@ -60,8 +61,8 @@ class Encoder:
         self.plain_ids = _engine(bundle)
 
     def __call__(self, columns: list[pa.Array], max_length: int, keep: str) -> Tokenized:
-        is_pair = len(columns) == 2
-        template = self._facts["pair" if is_pair else "single"]
+        is_pair = len(columns) > 1
+        template = template_for(self._facts, len(columns))
         texts = [self.plain_ids(column) for column in columns]
         lengths = [ragged.lengths_of(text) for text in texts]
         room = max_length - sum(map(len, template["specials"]))
@@ -94,25 +95,6 @@ class Encoder:
             type_ids = ragged.lists(types[places], row_lengths)
         ids = ragged.lists(np.concatenate(pool)[places], row_lengths)
         return Tokenized(ids, type_ids, np.sum(lengths, axis=0) > room)
-
-
-def head_length(kept: Any, keep: str) -> Any:
-    """How many of the `kept` tokens come from the start of the text; the rest are its end."""
-    return kept * {"head": 2, "head_tail": 1, "tail": 0}[keep] // 2
-
-
-def kept_lengths(lengths: list, room: int, arrays: Any = np) -> list:
-    """For a pair, transformers' `longest_first`: the longer text gives way, and gets an odd token.
-
-    `arrays` is NumPy or TensorFlow.
-    """
-    if len(lengths) == 1:
-        return [arrays.minimum(lengths[0], room)]
-    first, second = lengths
-    shorter = arrays.minimum(arrays.minimum(first, second), room // 2)
-    longer = arrays.minimum(arrays.maximum(first, second), room - shorter)
-    swapped = first > second
-    return [arrays.where(swapped, longer, shorter), arrays.where(swapped, shorter, longer)]
 
 
 @functools.lru_cache(maxsize=2)

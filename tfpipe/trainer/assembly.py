@@ -1,5 +1,6 @@
 """From a recipe's `model` and `inputs` to a network that fits the shards."""
 
+import functools
 import posixpath
 from typing import Any
 
@@ -14,14 +15,15 @@ from tfpipe.features.text import Text
 from tfpipe.features.tokens import Sequence
 from tfpipe.loader.loading import load
 from tfpipe.loader.selection import Selection
-from tfpipe.models import bert_family, custom, hub, vision
+from tfpipe.models import bert_family, custom, hub, tabular, vision
 from tfpipe.models.network import Network, Task, TextNetwork
-from tfpipe.recipe import Recipe
+from tfpipe.recipe import TABLE_MODEL, Recipe, names_function
 from tfpipe.tokenizer import bundle
 from tfpipe.trainer import files
 from tfpipe.trainer.learnt import Learnt
 from tfpipe.trainer.run import MODEL, Run, check_vocabulary, token_usage
 
+_ROWS_FOR_SCALING = 20_000
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
 
 
@@ -45,9 +47,11 @@ def choose_inputs(recipe: Recipe, selection: Selection) -> tuple[str, list[Featu
     for name in recipe.inputs:
         check_choice("input feature", name, [n for n in features if features[n].kind != "string"])
     inputs = [features[name] for name in recipe.inputs]
-    if custom.names_function(recipe.model):
+    if names_function(recipe.model):
         usable = [
-            f for f in features.values() if not isinstance(f, Categorical) and f.kind != "string"
+            each
+            for each in features.values()
+            if each.role in ("content", "numbers") or getattr(each, "other", None)
         ]
         if not (inputs or usable):
             raise UserError("The shards hold only labels and strings. Name the `inputs` to read.")
@@ -93,15 +97,32 @@ def build_network(
     elif kind == "image":
         network = vision.from_checkpoint(recipe.model, first.shape, len(task.classes))
     else:
-        names = [feature.name for feature in inputs]
-        rows = load(selection.shards.folder, selection.name, features=names, epochs=1)
-        selection.shards.check_unchanged()
-        specs = rows.batch(1).element_spec
-        network = custom.build(recipe.model, {n: specs[n] for n in names}, len(task.classes))
+        network = _own_network(recipe, selection, inputs, task)
     network.tune(recipe.dropout, recipe.freeze_layers, recipe.gradient_checkpointing)
     if not network.model.trainable_weights:
         raise UserError("The model has no weights left to train. Lower `freeze_layers`.")
     return network
+
+
+def _own_network(
+    recipe: Recipe, selection: Selection, inputs: list[Feature], task: Task
+) -> Network:
+    names, folder = [feature.name for feature in inputs], selection.shards.folder
+    rows = load(folder, recipe.train_split, fold=recipe.fold, features=names, epochs=1).batch(1)
+    if recipe.model != TABLE_MODEL:
+        make = custom.find_function(recipe.model)
+    elif unfit := [f.name for f in inputs if f.role != "numbers" and f.kind != "label"]:
+        raise UserError(f"{TABLE_MODEL} reads numbers and labels, not {listing(unfit)}.")
+    else:
+        count = min(_ROWS_FOR_SCALING, selection.rows)
+        batches = load(
+            folder, recipe.train_split, fold=recipe.fold, features=names, epochs=1, batch_size=count
+        )
+        classes = {each.name: len(each.names) for each in inputs if isinstance(each, Categorical)}
+        make = functools.partial(tabular.logits_for, next(batches.as_numpy_iterator()), classes)
+    selection.shards.check_unchanged()
+    specs = {name: rows.element_spec[name] for name in names}
+    return custom.build(recipe.model, make, specs, len(task.classes))
 
 
 def _text_network(

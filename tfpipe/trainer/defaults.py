@@ -9,12 +9,13 @@ from tfpipe.features.label import Label
 from tfpipe.features.picture import Picture
 from tfpipe.loader.balance import Balance
 from tfpipe.loader.selection import Selection
-from tfpipe.recipe import Recipe, is_none
+from tfpipe.recipe import TABLE_MODEL, Recipe, is_none
 from tfpipe.shards.lengths import AUTO_BUCKETS
 from tfpipe.trainer.hardware import Hardware
 
 # An image backbone adapts more slowly than a language model.
 _EPOCHS, _PICTURE_EPOCHS = 3, 6
+_TABLE_UPDATES, _TABLE_EPOCHS = 2000, 40
 _ROWS_PER_REPLICA, _FEWEST_ROWS = 16, 32
 
 
@@ -39,6 +40,8 @@ def with_defaults(
     has_pictures = any(isinstance(feature, Picture) for feature in inputs)
     has_crop = any(isinstance(feature, Picture) and feature.crop for feature in inputs)
     epochs = _PICTURE_EPOCHS if has_pictures else _EPOCHS
+    if recipe.model == TABLE_MODEL:  # It starts from nothing, and its updates are cheap.
+        epochs = min(max(epochs, _TABLE_UPDATES * batch_size // selection.rows), _TABLE_EPOCHS)
     return dataclasses.replace(
         recipe,
         inputs=tuple(feature.name for feature in inputs),

@@ -1,5 +1,6 @@
 """Where predictions may be written: never over what they are made from."""
 
+import fnmatch
 import os
 import posixpath
 import stat
@@ -10,6 +11,7 @@ from typing import Any
 from tfpipe import storage
 from tfpipe.errors import UserError
 from tfpipe.shards.manifest import MANIFEST
+from tfpipe.trainer.learnt import sources_of
 from tfpipe.trainer.run import RUN, Run
 from tfpipe.trainer.unlabelled import Unlabelled
 
@@ -52,6 +54,14 @@ class Destination:
             return "is the input"
         with storage.open_file(self.path) as file:
             start = file.read(_BYTES_LOOKED_AT)
+        table, trained_on = (
+            Unlabelled(self.path, None, None, []),
+            sources_of(run.spec, run.config["train_split"]),
+        )
+        if any(
+            fnmatch.fnmatch(posixpath.basename(self.path), name) for name in trained_on
+        ) and table.has_inputs_of(run):
+            return "holds the run's training data"
         if not start or start.startswith(f"{','.join(columns)}\r\n".encode()[:_BYTES_LOOKED_AT]):
             return None
         if b"\0" in start:
@@ -62,7 +72,7 @@ class Destination:
             if any(storage.exists(storage.join(folder, name)) for name in (MANIFEST, RUN)):
                 return f"belongs to the shards or the run in {folder}"
         reads = {column for feature in run.inputs for column in feature.columns}
-        if not reads <= {*columns} and Unlabelled(self.path, None, None, []).has_inputs_of(run):
+        if not reads <= {*columns} and table.has_inputs_of(run):
             return "holds data of the kind that the run reads"
         return None
 

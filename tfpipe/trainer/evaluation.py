@@ -7,21 +7,22 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe import storage
-from tfpipe.arguments import checked
+from tfpipe.arguments import Data, checked
 from tfpipe.errors import UserError, check_choice, listing
 from tfpipe.features.classes import Categorical
 from tfpipe.features.label import Label
 from tfpipe.features.multilabel import Multilabel
-from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
 from tfpipe.models.network import Network
-from tfpipe.recipe import is_none
+from tfpipe.recipe import SHARDS, is_none
+from tfpipe.scratch import scratch_folder
+from tfpipe.trainer import files, metrics
 from tfpipe.trainer import hardware as hardwares
-from tfpipe.trainer import metrics
 from tfpipe.trainer.hardware import Hardware
 from tfpipe.trainer.inference import Predictor
 from tfpipe.trainer.learnt import Overlap, describe
 from tfpipe.trainer.run import Run
+from tfpipe.trainer.unlabelled import Unlabelled
 
 # With more logits than this, the model runs again for each pass that the metrics make.
 _MOST_LOGITS_KEPT = 1 << 27
@@ -31,7 +32,7 @@ _LOGITS_PER_BLOCK = 1 << 22
 @checked
 def evaluate(
     run: storage.PathLike,
-    shards: storage.PathLike,
+    shards: Data | None = None,
     *,
     split: str | None = None,
     fold: int | None = None,
@@ -41,28 +42,37 @@ def evaluate(
 ) -> dict[str, Any]:
     """A run's metrics on a split: by default the split, or fold, that it was validated on.
 
+    `shards` may also be a table, a DataFrame or a folder, and by default are the run's own.
     Rows that it has learnt a real share of are scored only if `split` or `fold` names them.
     `by` names label features; the result's `by` then holds the metrics for each of their classes.
     """
-    hardware = hardwares.choose(strategy, precision, [storage.absolute(shards)])
-    opened = Run.open(run)
-    is_named = split is not None or fold is not None
-    if not is_named:
-        fold, validated_on = opened.config["fold"], opened.config["eval_split"]
-        split = None if is_none(validated_on) else validated_on
-    selection = Selection.of(Shards.open(shards), split or "validation", fold)
-    opened.check_inputs(selection)
-    name = describe(split or "validation", fold)
-    overlap = opened.learnt().overlap(selection, opened.inputs, name)
-    if not is_named:
-        advice = "Name other rows with --split or --fold, or these to score them all the same."
-        overlap.refuse(f"The run {run}", advice)
-    network = load_network(opened, selection, hardware)
-    groups = [by] if isinstance(by, str) else by
-    validator = Validator(opened, network, hardware, selection, overlap, groups)
-    thresholds = opened.metrics().get("thresholds") or dict.fromkeys(opened.target.names, 0.5)
-    with selection.shards.explaining_failures():
-        return validator(list(thresholds.values()))["validation"]
+    opened, groups = Run.open(run), [by] if isinstance(by, str) else by
+    if shards is None and not files.gfile.exists(shards := opened.path(SHARDS)):
+        raise UserError(f"The run {run} holds no shards of its own. Name the data to score it on.")
+    data, is_named = Unlabelled(shards, split, None, []), split is not None or fold is not None
+    with scratch_folder(None) as scratch:
+        hardware = hardwares.choose(strategy, precision, [data.shards_path(scratch)])
+        if data.shards:
+            if not is_named:
+                fold, validated_on = opened.config["fold"], opened.config["eval_split"]
+                split = None if is_none(validated_on) else validated_on
+            selection = Selection.of(data.shards, split or "validation", fold)
+            name = describe(split or "validation", fold)
+        else:
+            for label in groups:
+                check_choice("label feature", label, opened.spec.features)
+            selection = data.select(opened, scratch, [opened.target.name, *groups])
+            name = data.path or "the DataFrame"
+        opened.check_inputs(selection)
+        overlap = opened.learnt().overlap(selection, name)
+        if not is_named:
+            advice = "Name other rows with --split or --fold, or these to score them all the same."
+            overlap.refuse(f"The run {run}", advice)
+        network = load_network(opened, selection, hardware)
+        validator = Validator(opened, network, hardware, selection, overlap, groups)
+        thresholds = opened.metrics().get("thresholds") or dict.fromkeys(opened.target.names, 0.5)
+        with selection.shards.explaining_failures():
+            return validator(list(thresholds.values()))["validation"]
 
 
 def load_network(run: Run, selection: Selection, hardware: Hardware) -> Network:

@@ -8,13 +8,12 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
-
-import pandas as pd
+from typing import Any
 
 from tfpipe import storage
-from tfpipe.arguments import checked
+from tfpipe.arguments import Data, checked
 from tfpipe.errors import UserError, check_choice, plain_disk_errors
+from tfpipe.features.base import Feature
 from tfpipe.loader.selection import Selection
 from tfpipe.scratch import scratch_folder
 from tfpipe.trainer import hardware as hardwares
@@ -25,11 +24,10 @@ from tfpipe.trainer.hardware import Hardware
 from tfpipe.trainer.inference import Predictor
 from tfpipe.trainer.learnt import CANNOT_TELL, describe
 from tfpipe.trainer.run import Run
-from tfpipe.trainer.table import Scores, Strings, Table, read_gaps, score_columns
+from tfpipe.trainer.table import Scores, Table, passed_values, read_gaps, score_columns
 from tfpipe.trainer.unlabelled import Unlabelled
 
 Runs = storage.PathLike | Sequence[storage.PathLike]
-Data: TypeAlias = storage.PathLike | pd.DataFrame
 
 
 @checked
@@ -80,11 +78,15 @@ def _predict(
         selection, gaps = selections[0], read_gaps(selections[0])
         if any(each.split.rows != selection.split.rows for each in selections):
             raise UserError("The runs' specs read this table differently. Convert it to shards.")
-        features = selection.manifest.spec.features
-        strings = [n for n in features if features[n].kind == "string" and n not in scored]
+        passed = _passed_through(selection, scored)
+        known = dict.fromkeys([*passed, *scored])
         for name in wanted:
-            check_choice("column", name, dict.fromkeys([*strings, *scored]))
-        shown = wanted or [*strings, *scored]
+            if name not in known and name in selection.split.features:
+                raise UserError(
+                    f"The shards do not hold {name!r} as written. Give it `keep: true`."
+                )
+            check_choice("column", name, known)
+        shown = wanted or [*(n for n, each in passed.items() if each.role == "name"), *scored]
         if destination:
             destination.check(unlabelled, first, shown)
 
@@ -92,20 +94,36 @@ def _predict(
             parts = [each.cells.tobytes() if out_of_fold else b"" for each in selections]
             sharers, kept = Counter(parts), set(shown)
             averaged = len(first.task.classes) if len(sharers) < len(parts) else 0
-            scores = Scores(file, {n: scored[n] for n in scored if n in kept}, averaged)
+            columns_kept = {name: scored[name] for name in scored if name in kept}
+            scores = Scores(file, selection.split.rows, columns_kept, averaged)
             for run, own, part in zip(opened, selections, parts, strict=True):
                 _add_scores(scores, run, own, hardware, 1 / sharers[part])
             texts = {
-                name: Strings(selection, name, os.path.join(scratch, f"strings-{number}"))
-                for number, name in enumerate(strings)
+                name: passed_values(selection, feature, os.path.join(scratch, f"strings-{number}"))
+                for number, (name, feature) in enumerate(passed.items())
                 if name in kept
             }
-            table = Table(first.task.classes, selection.split.rows, scores, texts, gaps, shown)
+            gaps = [
+                gap | {"strings": {name: gap["strings"].get(passed[name].name) for name in texts}}
+                for gap in gaps
+            ]
+            table = Table(first.task.classes, scores, texts, gaps, shown)
             if destination and hardware.is_chief:
                 with destination.open(scratch) as written:
                     table.write(written)
             _note_rows_left_out(selection, len(gaps))
             yield table
+
+
+def _passed_through(selection: Selection, scored: dict[str, int]) -> dict[str, Feature]:
+    """By column name: strings, and labels. One that has the name of a score gets `:true`."""
+    features = [selection.manifest.spec.features[name] for name in selection.split.features]
+    passed: dict[str, Feature] = {}
+    for each in sorted(features, key=lambda each: each.role != "name"):
+        name = getattr(each, "shown_as", None) or each.name
+        if each.role == "name" or each.kind == "label":
+            passed.setdefault(f"{name}:true" if name in scored else name, each)
+    return passed
 
 
 def _open_runs(runs: Runs) -> list[Run]:
@@ -132,7 +150,7 @@ def _held_out_folds(runs: list[Run], unlabelled: Unlabelled) -> list[Selection]:
         raise UserError("Out-of-fold prediction takes the very shards that the runs trained on.")
     selections = [Selection.of(shards, "validation", stage.fold) for stage in stages]
     for run, learnt, stage, selection in zip(runs, records, stages, selections, strict=True):
-        overlap = learnt.overlap(selection, run.inputs, describe("validation", stage.fold))
+        overlap = learnt.overlap(selection, describe("validation", stage.fold))
         overlap.refuse(f"The run {run.folder}", "Its predictions would not be out of fold.")
         if overlap.is_learnt is None:
             print(f"{run.folder} may have learnt its fold: {CANNOT_TELL}.", file=sys.stderr)

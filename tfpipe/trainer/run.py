@@ -1,5 +1,6 @@
 """The run folder: what was trained, on what, and the model that came of it."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,8 +17,9 @@ from tfpipe.features.multilabel import Multilabel
 from tfpipe.features.text import Text
 from tfpipe.loader.reading import read_file
 from tfpipe.loader.selection import Selection
-from tfpipe.models import custom, hub, keras_file, vision
+from tfpipe.models import hub, keras_file, vision
 from tfpipe.models.network import Network, Task, TextNetwork, TokenUsage, layers_with_weights
+from tfpipe.recipe import names_function
 from tfpipe.shards.manifest import read_versioned, used_ids_file
 from tfpipe.spec import Spec, parse_spec
 from tfpipe.tokenizer.bundle import FACTS
@@ -44,9 +46,8 @@ class Run:
     """The shards' digest."""
     replicas: int | None = None
     """Those that it started on, to which a token budget's batches are fitted."""
-    stages: list[dict[str, Any]] | None = None
-    """`Learnt.stages`, this run being the last. Format 1 has none."""
-    chance: float = 0.0
+    lineage: dict[str, Any] | None = None
+    """`Learnt`, with a checksum in place of its keys. Format 1 has none."""
 
     @property
     def target(self) -> Categorical:
@@ -73,21 +74,27 @@ class Run:
         return json.loads(read_file(self.path(METRICS)))
 
     def learnt(self) -> Learnt:
-        if self.stages is None:
+        if self.lineage is None:
             return Learnt.nothing(*_format_1_stages(self, seen=[]))
-        keys = np.frombuffer(read_file(self.path(_LEARNT_KEYS)), "<u8")
-        return Learnt(tuple(Stage(**each) for each in self.stages), keys, self.chance)
+        stored, keys = self.lineage, read_file(self.path(_LEARNT_KEYS))
+        if hashlib.sha256(keys).hexdigest() != stored["keys"]:
+            raise UserError(f"{self.path(_LEARNT_KEYS)} is damaged. Copy the run again.")
+        stages = tuple(Stage(**each) for each in stored["stages"])
+        return Learnt(
+            stages, tuple(stored["features"]), np.frombuffer(keys, "<u8"), stored["chance"]
+        )
 
     def write(self, learnt: Learnt) -> None:
         described = {key: value for key, value in vars(self).items() if key != "folder"}
-        described |= {
-            "spec": self.spec.to_dict(),
+        keys = learnt.keys.tobytes()
+        lineage = {
             "stages": list(map(vars, learnt.stages)),
-            "chance": learnt.chance,
+            "keys": hashlib.sha256(keys).hexdigest(),
         }
+        described |= {"spec": self.spec.to_dict(), "lineage": vars(learnt) | lineage}
         header = {"format": "tfpipe-run", "format_version": FORMAT_VERSION}
         files.write(self.path(RUN), storage.to_json(header | described))
-        files.write(self.path(_LEARNT_KEYS), learnt.keys.tobytes())
+        files.write(self.path(_LEARNT_KEYS), keys)
 
     @classmethod
     def find(cls, folder: storage.PathLike) -> Self | None:
@@ -129,7 +136,7 @@ class Run:
             if self.model_kind == "image":
                 require_extra("vision", "keras_hub")
             model, own_precision = keras_file.load(folder)
-        if self.stages is None:  # Format 1 stored the layers that it froze as frozen.
+        if self.lineage is None:  # Format 1 stored the layers that it froze as frozen.
             for layer in layers_with_weights(model)[: self.config["freeze_layers"] or 0]:
                 layer.trainable = True
         is_image = self.model_kind == "image"
@@ -143,7 +150,7 @@ class Run:
                     f"The run reads the feature {ours.name!r}, but the shards have "
                     f"{listing(selection.manifest.spec.features)}."
                 )
-            for option in ("kind", "shape", "windows", "is_pair", "classes"):
+            for option in ("kind", "shape", "windows", "bits", "is_pair", "classes"):
                 if getattr(ours, option, None) != getattr(theirs, option, None):
                     raise UserError(
                         f"The feature {ours.name!r} has another `{option}` in the shards than in "
@@ -165,9 +172,9 @@ def _format_1_stages(run: Run, seen: list[str]) -> list[Stage]:
     sources = sources_of(run.spec, split)
     own = Stage(data=run.data, split=split, fold=run.config["fold"], sources=sources)
     earlier = Run.find(model)
-    if earlier and earlier.stages is None and earlier.folder not in seen:
+    if earlier and earlier.lineage is None and earlier.folder not in seen:
         return [*_format_1_stages(earlier, [*seen, run.folder]), own]
-    is_first = not earlier and (custom.names_function(model) or hub.is_here(model))
+    is_first = not earlier and (names_function(model) or hub.is_here(model))
     return [own] if is_first else [Stage(), own]
 
 

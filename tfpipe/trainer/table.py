@@ -16,6 +16,8 @@ import pyarrow.compute as pc
 import tensorflow as tf
 
 from tfpipe import ragged
+from tfpipe.features.base import Feature
+from tfpipe.features.label import Label
 from tfpipe.loader.reading import checks_of
 from tfpipe.loader.selection import Selection
 from tfpipe.shards.manifest import gaps_file
@@ -41,13 +43,18 @@ def score_columns(run: Run) -> dict[str, int]:
 class Scores:
     """The `columns` of each row. An average needs every class until its last run has come."""
 
-    def __init__(self, file: BinaryIO, columns: dict[str, int], averaged_classes: int) -> None:
+    def __init__(
+        self, file: BinaryIO, rows: int, columns: dict[str, int], averaged_classes: int
+    ) -> None:
         self.columns, self._file, self._is_sum = columns, file, bool(averaged_classes)
         self._numbers = np.array(list(columns.values()), np.int64)
+        self.is_scored = np.zeros(rows, bool)
+        """Out of fold, no run predicts the rows that only train."""
         self.width = averaged_classes or len(columns)
 
     def add(self, row_ids: np.ndarray, probabilities: np.ndarray) -> None:
         rows = (probabilities if self._is_sum else self._pick(probabilities)).astype(np.float32)
+        self.is_scored[row_ids] = True
         for row_id, values in zip(row_ids.tolist(), rows, strict=True):
             total = values + self._read(row_id, 1)[0] if self._is_sum else values
             self._file.seek(row_id * values.nbytes)
@@ -55,6 +62,7 @@ class Scores:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         stored = self._read(rows.start, rows.stop - rows.start)
+        stored[~self.is_scored[rows]] = np.nan
         return self._pick(stored) if self._is_sum else stored
 
     def _read(self, start: int, count: int) -> np.ndarray:
@@ -117,6 +125,16 @@ class Strings:
         ]
 
 
+def passed_values(selection: Selection, feature: Feature, path: str) -> Strings | np.ndarray:
+    """Of a string or a label, by row."""
+    if not isinstance(feature, Label):
+        return Strings(selection, feature.name, path)
+    numbers = np.array(selection.split.cell_strata[feature.name])[
+        selection.index_columns("cell")[0]
+    ]
+    return np.array(feature.names, object)[numbers]
+
+
 def read_gaps(selection: Selection) -> list[dict[str, Any]]:
     """The source's rows that were skipped or empty, and so have no prediction."""
     if not selection.manifest.file(name := gaps_file(selection.name)):
@@ -127,14 +145,13 @@ def read_gaps(selection: Selection) -> list[dict[str, Any]]:
 @dataclass(frozen=True)
 class Table:
     classes: tuple[str, ...]
-    predicted_rows: int
     scores: Scores
-    strings: dict[str, Strings]
+    strings: dict[str, Strings | np.ndarray]
     gaps: list[dict[str, Any]]
     columns: list[str]
 
     def __len__(self) -> int:
-        return self.predicted_rows + len(self.gaps)
+        return len(self.scores.is_scored) + len(self.gaps)
 
     def frame(self) -> pd.DataFrame:
         texts: dict[str, list] = {}

@@ -7,14 +7,13 @@ from contextlib import nullcontext
 from typing import Any
 
 from tfpipe import locking, storage
-from tfpipe.arguments import checked
 from tfpipe.errors import UserError, check_choice, plain_disk_errors
 from tfpipe.features.text import Text
 from tfpipe.loader.drawing import Randomness
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
 from tfpipe.loader.stream import open_stream
-from tfpipe.recipe import MAY_CHANGE, Recipe, is_none, make_recipe
+from tfpipe.recipe import MAY_CHANGE, SHARDS, Recipe, is_none
 from tfpipe.trainer import assembly, defaults, files, reporting
 from tfpipe.trainer import hardware as hardwares
 from tfpipe.trainer.evaluation import Validator
@@ -33,25 +32,11 @@ _FLATTERY_ADVICE = (
 )
 
 
-@checked
-def train(
-    shards: storage.PathLike,
-    output: storage.PathLike,
-    *,
-    config: storage.PathLike | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """Trains a model into the run folder `output`, and returns what `metrics.json` holds.
-
-    `options` are the fields of `tfpipe.recipe.Recipe`, and override the YAML file `config`.
-    Called again with the same arguments, it resumes an unfinished run.
-    """
-    recipe = make_recipe(config, options)
-    paths = [storage.absolute(shards), storage.absolute(output)]
-    hardware = hardwares.choose(recipe.strategy, recipe.precision, paths)
-    opened = Shards.open(paths[0])
-    with plain_disk_errors(paths[1]), opened.explaining_failures():
-        return _train(prepare(opened, paths[1], recipe, hardware), opened)
+def train(shards: str, output: str, recipe: Recipe) -> dict[str, Any]:
+    hardware = hardwares.choose(recipe.strategy, recipe.precision, [shards, output])
+    opened = Shards.open(shards)
+    with plain_disk_errors(output), opened.explaining_failures():
+        return _train(prepare(opened, output, recipe, hardware), opened)
 
 
 def _train(loop: Loop, shards: Shards) -> dict[str, Any]:
@@ -91,7 +76,7 @@ def _begin(loop: Loop, shards: Shards) -> None:
 
 def prepare(shards: Shards, output: str, recipe: Recipe, hardware: Hardware) -> Loop:
     """Checks and builds everything, and writes nothing."""
-    if not (existing := Run.find(output)):
+    if not (existing := Run.find(output)) and shards.folder != storage.join(output, SHARDS):
         files.check_is_empty(output, "the run")
     selection = Selection.of(shards, recipe.train_split, recipe.fold)
     check_choice(
@@ -104,7 +89,7 @@ def prepare(shards: Shards, output: str, recipe: Recipe, hardware: Hardware) -> 
     validation = None
     if recipe.eval_split and not is_none(recipe.eval_split):
         validation = Selection.of(shards, recipe.eval_split, recipe.fold)
-        overlap = learnt.overlap(validation, inputs, describe(recipe.eval_split, recipe.fold))
+        overlap = learnt.overlap(validation, describe(recipe.eval_split, recipe.fold))
         if not (is_named or existing):
             overlap.refuse("The run, counting all its stages,", _FLATTERY_ADVICE)
     run = Run(

@@ -4,16 +4,17 @@ import fnmatch
 import hashlib
 import os
 import posixpath
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tfpipe import storage
 from tfpipe.converter.building import Settings
 from tfpipe.converter.conversion import convert
-from tfpipe.converter.sources import available_columns
+from tfpipe.converter.inputs import parts_in
+from tfpipe.converter.sources import first_block, reads_text_files
 from tfpipe.errors import UserError, check_choice
 from tfpipe.features.base import Feature
-from tfpipe.features.picture import Picture
 from tfpipe.features.string import String
 from tfpipe.features.text import Text
 from tfpipe.loader.opening import Shards
@@ -43,12 +44,13 @@ class Unlabelled:
     def shards_path(self, scratch: str) -> str:
         return self.path if self.shards else scratch
 
-    def select(self, run: Run, scratch: str) -> Selection:
+    def select(self, run: Run, scratch: str, labels: Sequence[str] = ()) -> Selection:
+        """`labels` are features that a table must give besides the run's inputs."""
         if self.shards:
             splits = self.shards.manifest.splits
             likely = (name for name in (*_DEFAULT_SPLITS, *splits) if name in splits)
             return Selection.of(self.shards, self._split or next(likely))
-        spec = self._spec(run)
+        spec = self._spec(run, labels)
         # Runs that encode alike, such as the folds of one model, share one conversion.
         encodings = [
             replace(each, tokenizer="") if isinstance(each, Text) else each
@@ -68,33 +70,55 @@ class Unlabelled:
         """Whether this is a table with all the columns that the run reads."""
         wanted = list({column for each in run.inputs for column in each.columns})
         try:
-            return len(available_columns(self._source(run), self._base, wanted)) == len(wanted)
+            return len(first_block(self._source(run), self._base, wanted).columns) == len(wanted)
         except UserError:
             return False
 
-    def _spec(self, run: Run) -> Spec:
-        source, inputs = self._source(run), list(run.inputs)
+    def _spec(self, run: Run, labels: Sequence[str]) -> Spec:
+        source = self._source(run)
+        inputs = [*run.inputs, *(run.spec.features[name] for name in labels)]
         strings = [each for each in run.spec.features.values() if isinstance(each, String)]
-        taken = {each.name for each in (*strings, *inputs)}
-        strings += [String(name=n, columns=(n,)) for n in self._extras if n not in taken]
+        shown = {each.shown_as or each.name for each in strings}
+        extras = [name for name in self._extras if name not in shown]
         if source.folder:
-            if len(inputs) != 1 or not isinstance(inputs[0], Picture):
-                raise UserError(
-                    f"{self.path} has no {MANIFEST}, and the run does not read pictures."
-                )
-            inputs = [replace(inputs[0], columns=("path",))]
+            if len(run.inputs) != 1 or not inputs[0].reads_files:
+                raise UserError(f"{self.path} has no {MANIFEST}, and the run reads no files.")
+            inputs = [
+                replace(each, columns=("folder" if n else "path",)) for n, each in enumerate(inputs)
+            ]
+            extras += ["path"] * all(each.columns[0] not in ("path", "name") for each in strings)
+        elif labels:  # A row without any value cannot be scored.
+            source = replace(source, keep_empty_rows=None)
+        strings += [
+            String(name=f"source/{n}", columns=(n,), shown_as=n) for n in dict.fromkeys(extras)
+        ]
         wanted = [column for each in (*inputs, *strings) for column in each.columns]
-        present = available_columns(source, self._base, wanted)
+        present = first_block(source, self._base, wanted, reads_text_files(inputs)).columns
         strings = [each for each in strings if each.columns[0] in present]
-        if source.folder and not strings and inputs[0].name != "path":
-            strings = [String(name="path", columns=("path",))]
         features = {each.name: _as_trained(each, run) for each in (*strings, *inputs)}
         return Spec(splits={_SPLIT: (source,)}, features=features)
+
+    def _paths_as_in_training(self, run: Run) -> dict[str, str]:
+        """How ids become paths. For test.csv, `train_images/` is `test_images/` if there is one."""
+        columns = {column for each in run.inputs if each.reads_files for column in each.columns}
+        derive = {}
+        for source in run.spec.splits.get("train", ()):
+            for name in columns & source.derive.keys():
+                folder, brace, rest = source.derive[name].partition("{")
+                other = folder.replace("train", "test")
+                is_test = "test" in posixpath.basename(self.path).lower()
+                is_there = is_test and storage.is_folder(storage.join(self._base, other))
+                derive[name] = (other if is_there else folder) + brace + rest
+        if derive:  # A table may hold the paths itself.
+            own = Source(frame=self._frame) if not self.path else Source(files=(self.path,))
+            present = first_block(own, self._base, list(derive)).columns
+            return {name: text for name, text in derive.items() if name not in present}
+        return derive
 
     def _source(self, run: Run) -> Source:
         """With the options of the split that is named, or of the one that listed this file."""
         name = self.path.removeprefix(f"{self._base}/")
-        if self.path and storage.is_folder(self.path):
+        if self.path and storage.is_folder(self.path) and not parts_in(self.path):
             return Source(folder=(name,))
         sources = [source for each in run.spec.splits.values() for source in each]
         if self._split:
@@ -106,14 +130,16 @@ class Unlabelled:
             for pattern in source.files
             if fnmatch.fnmatch(posixpath.basename(name), posixpath.basename(pattern))
         ]
-        like = next(iter(listed or (sources if self._split else [])), Source(files=(name,)))
-        like = replace(like, keep_empty_rows=True)
+        like = next(iter(listed or (sources if self._split else [])), None)
+        like = like or Source(files=(name,), derive=self._paths_as_in_training(run))
+        like = replace(like, keep_empty_rows=True, train_only=None)
         if self._frame is not None:
             return replace(like, files=(), folder=(), frame=self._frame)
         return replace(like, files=(name,), folder=())
 
 
 def _as_trained(feature: Feature, run: Run) -> Feature:
+    feature = replace(feature, keep=None)
     if isinstance(feature, Text) and feature.stored_in:
         return replace(feature, tokenizer=run.path(feature.stored_in))
     return feature

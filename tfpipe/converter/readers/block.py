@@ -33,6 +33,13 @@ class Block:
     """`[rows, 3]`: the offset, size and check of each record in a plain TFRecord file."""
     empty: frozenset[int] = frozenset()
     """The places of rows without any value. They are in `columns` only if the source keeps them."""
+    absent: dict[str, list[int]] = field(default_factory=dict)
+    """For a column, the places of the rows that lack its key."""
+    class_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For a column of class numbers, the names that its file gives them."""
+    is_text: bool = False
+    """Whether the file holds nothing but text."""
+    has_semicolons: bool = False
 
 
 def fold_name(name: str) -> str:

@@ -1,10 +1,9 @@
 """CSV and TSV. Every cell stays the bytes that were written; features give them meaning."""
 
 import codecs
-import csv
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,37 +16,23 @@ from tfpipe.converter.readers.block import (
     MAX_ROW_BYTES,
     Block,
     find_columns,
-    fold_name,
     open_text,
 )
+from tfpipe.converter.readers.header import DELIMITERS, Header, find_header
 from tfpipe.errors import UserError, brief
 from tfpipe.features.cells import TOO_LARGE, flags
 from tfpipe.spec import Source
-
-_DELIMITERS = ",\t;|"
-_NO_DELIMITER = "\x1f"
-_LINES_SEARCHED = 100
-_BYTES_SEARCHED = 1 << 20
-
-
-@dataclass(frozen=True)
-class _Header:
-    names: list[str]
-    delimiter: str
-    size: int
-    """Bytes before the first row."""
-    is_spaced: bool
-    """Whether a space follows each delimiter, as in a file that was typed."""
 
 
 class _Quoting:
     """Arrow's parser accepts any quoting, so one stray quote would merge rows unnoticed."""
 
-    def __init__(self, delimiter: str, is_spaced: bool = False) -> None:
+    def __init__(self, delimiter: str, is_spaced: bool = False, is_escaped: bool = False) -> None:
         mark = re.escape(delimiter)
         edge = mark + r"\r\n"
         cell_start = rf"(?:(?<![^{edge}])|(?<={mark} ))" if is_spaced else rf"(?<![^{edge}])"
-        quoted = rf'{cell_start}"[^"]*+(?:""[^"]*+)*+"'
+        inside = r'(?:[^"\\]++|\\[\s\S]|"")*+' if is_escaped else r'[^"]*+(?:""[^"]*+)*+'
+        quoted = rf'{cell_start}"{inside}"'
         cells = rf'(?:[^"\r\n]++|{quoted}(?=[{edge}])|(?!{cell_start})")*+'
         self.spaces = re.compile(rf"({quoted})|({mark}) ".encode())
         self.rows = re.compile(rf"(?:{cells}[\r\n])*+".encode())
@@ -55,67 +40,39 @@ class _Quoting:
         self.open = re.compile(rf'{cells}"'.encode())
 
 
-def read(path: str, source: Source, wanted: Collection[str], delimiter: str) -> Iterator[Block]:
+def read(
+    path: str, source: Source, wanted: Collection[str], delimiter: str, is_prose: bool = False
+) -> Iterator[Block]:
     with open_text(path, source.encoding) as stream:
-        start = stream.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
-        if not start.strip():
-            raise UserError("the file is empty.")
-        choices = source.delimiter or delimiter + _DELIMITERS.replace(delimiter, "")
-        header = _find_header(start, source.header, wanted, choices)
-        positions = find_columns(wanted, header.names)
-        body = start[header.size :]
-        quoted = source.quoted
-        if quoted is None:
-            quoted = header.delimiter != "\t" or _is_quoted_tsv(body, len(start) < BLOCK_BYTES - 3)
-        lines = start.count(b"\n", 0, header.size)
-        rows = 0
-        quoting = _Quoting(header.delimiter, header.is_spaced)
-        for text in _whole_rows(body, stream, quoting if quoted else None, lines):
-            if header.is_spaced and quoted:
-                text = quoting.spaces.sub(rb"\1\2", text)
-            block, count = _parse(text, header, positions, quoted, rows, source.keep_empty_rows)
-            rows += count
-            yield block
+        yield from read_stream(stream, source, wanted, delimiter, is_prose)
 
 
-def _cells(line: bytes, delimiter: str) -> list[str]:
-    try:
-        text = line.decode(errors="replace")
-        return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-
-
-def _find_header(
-    start: bytes, given: tuple[str, ...] | None, wanted: Collection[str], delimiters: str
-) -> _Header:
-    """The line and delimiter that show most of the wanted names. Titles above it are passed."""
-    lines = start[:_BYTES_SEARCHED].splitlines(keepends=True)[:_LINES_SEARCHED]
-    sought = set(map(fold_name, given or wanted))
-    readings = [
-        (len(sought.intersection(map(fold_name, cells))), -number, len(cells), cells, delimiter)
-        for number, line in enumerate(lines)
-        for delimiter in delimiters
-        if any(cells := _cells(line, delimiter))
-    ]
-    if not readings:
-        raise UserError("no header or row was found at the start of the file.")
-    matched, number, _, names, delimiter = max(readings, key=lambda reading: reading[:3])
-    size = sum(map(len, lines[: 1 - number]))
-    if given:
-        if list(map(fold_name, names)) != list(map(fold_name, given)):
-            fitting = [reading[-1] for reading in readings if reading[2] == len(given)]
-            delimiter, size = max(delimiters, key=fitting.count), 0
-        names = list(given)
-    elif not matched and b"\0" in lines[0]:
-        raise UserError(
-            "line 1 is not UTF-8 text. Save the file as UTF-8, or give the source its `encoding` "
-            "(utf-16 for a spreadsheet's 'Unicode text')."
+def read_stream(
+    stream: Any, source: Source, wanted: Collection[str], delimiter: str, is_prose: bool = False
+) -> Iterator[Block]:
+    """With `is_prose`, a single column is plain lines."""
+    start = stream.read(BLOCK_BYTES).removeprefix(codecs.BOM_UTF8)
+    if not start.strip():
+        return
+    choices = source.delimiter or delimiter + DELIMITERS.replace(delimiter, "")
+    header = find_header(start, source, wanted, choices)
+    positions = find_columns(wanted, header.names)
+    body, is_single = start[header.size :], len(header.names) == 1
+    quoted = source.quoted
+    if quoted is None and (header.delimiter == "\t" or (is_single and delimiter == "\t")):
+        is_all = len(start) < BLOCK_BYTES - 3
+        quoted = not (is_single and is_prose) and (
+            bool(source.escaped) or _is_quoted_tsv(body, is_all)
         )
-    if len(names) == 1:
-        return _Header(names, _NO_DELIMITER, size, False)
-    is_spaced = size > 0 and lines[-number].count(f"{delimiter} ".encode()) == len(names) - 1
-    return _Header(names, delimiter, size, is_spaced)
+    source = replace(source, quoted=quoted is not False)
+    quoting = _Quoting(header.delimiter, header.is_spaced, bool(source.escaped))
+    lines, rows = start.count(b"\n", 0, header.size), 0
+    for text in _whole_rows(body, stream, quoting if source.quoted else None, lines):
+        if header.is_spaced and source.quoted:
+            text = quoting.spaces.sub(rb"\1\2", text)
+        block, count = _parse(text, header, positions, source, rows)
+        rows += count
+        yield block
 
 
 def _is_quoted_tsv(body: bytes, is_all: bool) -> bool:
@@ -153,6 +110,11 @@ def _whole_rows(text: bytes, stream: Any, quoting: _Quoting | None, lines: int) 
         is_stuck = not more or len(text) > MAX_ROW_BYTES
         place = f"line {lines + 1} ({brief(text[:80].decode(errors='replace'))})"
         if quoting and (quoting.broken.match(text) or (is_stuck and quoting.open.match(text))):
+            if b'\\"' in text[: text.find(b"\n", text.find(b'"'))]:
+                raise UserError(
+                    f"{place} has a backslash before a quote, where CSV doubles the quote. "
+                    "Give the source `escaped: true`."
+                )
             raise UserError(
                 f"{place} has a quoted cell that does not end where its closing quote should be"
                 f"{f', or that {TOO_LARGE}' if len(text) > MAX_ROW_BYTES else ''}. Double each "
@@ -164,24 +126,22 @@ def _whole_rows(text: bytes, stream: Any, quoting: _Quoting | None, lines: int) 
 
 
 def _parse(
-    text: bytes,
-    header: _Header,
-    positions: dict[str, int],
-    quoted: bool,
-    rows_before: int,
-    keeps_empty: bool | None,
+    text: bytes, header: Header, positions: dict[str, int], source: Source, rows_before: int
 ) -> tuple[Block, int]:
     """The block, and how many rows `text` held, readable or not."""
     passed: list[int] = []
+    narrow: list[int] = []
     unreadable = {}
 
     def note_ragged(row: Any) -> str:
         passed.append(row.number)
-        if row.text.strip(_DELIMITERS + ' "'):
+        if row.text.strip(DELIMITERS + ' "'):
             unreadable[rows_before + row.number] = (
                 f"it has {row.actual_columns} cells, but the header has {row.expected_columns}: "
                 f"{brief(row.text)}. Quote any cell that holds {header.delimiter!r}."
             )
+        elif header.delimiter in row.text:
+            narrow.append(rows_before + row.number)
         return "skip"
 
     keys = [str(number) for number in range(len(header.names))]
@@ -190,7 +150,8 @@ def _parse(
         arrow_csv.ReadOptions(column_names=keys, use_threads=False, block_size=len(text) + 1),
         arrow_csv.ParseOptions(
             delimiter=header.delimiter,
-            quote_char='"' if quoted else False,
+            quote_char='"' if source.quoted else False,
+            escape_char="\\" if source.escaped else False,
             newlines_in_values=True,
             ignore_empty_lines=len(keys) > 1,  # In a single column, that is how an empty row looks.
             invalid_row_handler=note_ragged,
@@ -210,12 +171,21 @@ def _parse(
         repeats = _rows_matching(table, [rf"^(\xEF\xBB\xBF)?\Q{name}\E$" for name in header.names])
         unreadable |= dict.fromkeys(numbers[repeats].tolist(), "it repeats the header. Remove it.")
         empty = _rows_matching(table, [r"^\s*$"] * len(keys))
-    kept = np.delete(np.arange(len(table)), repeats if keeps_empty else np.union1d(empty, repeats))
+    kept = np.delete(
+        np.arange(len(table)), repeats if source.keep_empty_rows else np.union1d(empty, repeats)
+    )
     columns = {name: table[number].combine_chunks() for name, number in positions.items()}
     if len(kept) < len(table):
         columns = {name: cells.take(kept) for name, cells in columns.items()}
-    places = frozenset(numbers[empty].tolist())
-    return Block(columns, header.names, numbers[kept], unreadable=unreadable, empty=places), count
+    return Block(
+        columns,
+        header.names,
+        numbers[kept],
+        unreadable=unreadable,
+        empty=frozenset(numbers[empty].tolist() + narrow),
+        is_text=True,
+        has_semicolons=header.delimiter == ";",
+    ), count
 
 
 def _rows_matching(table: pa.Table, patterns: list[str]) -> np.ndarray:

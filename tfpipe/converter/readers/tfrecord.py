@@ -1,4 +1,4 @@
-"""TFRecords of `tf.train.Example`, plain or gzipped. Every column is a column of lists."""
+"""TFRecords of `Example` or `SequenceExample`, plain or compressed. All columns hold lists."""
 
 from collections.abc import Collection, Iterator
 
@@ -15,7 +15,7 @@ from tfpipe.spec import Source
 
 def read(path: str, source: Source, wanted: Collection[str] | None) -> Iterator[Block]:
     """`wanted=None` reads every feature."""
-    is_plain = not records.is_gzipped(path)
+    is_plain = not records.is_compressed(path)
     available: dict[str, None] = {}
     count = offset = 0
     try:
@@ -34,7 +34,7 @@ def read(path: str, source: Source, wanted: Collection[str] | None) -> Iterator[
                 numbers[kept],
                 "record",
                 dict.fromkeys(numbers[~kept].tolist(), "it is not a tf.train.Example."),
-                extents[kept] if is_plain else None,
+                extents[kept] if is_plain and not examples.has_lists else None,
             )
             count, offset = count + len(group), offset + int(sizes.sum())
     except records.Damaged as error:

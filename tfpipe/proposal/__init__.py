@@ -1,0 +1,1 @@
+"""A table or folder -> the spec that a careful user would write. No TensorFlow is imported."""

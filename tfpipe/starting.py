@@ -1,0 +1,199 @@
+"""`tfpipe train`, up to where TensorFlow is needed: from any data to shards and a whole recipe."""
+
+import io
+import json
+import os
+import sys
+from typing import Any
+
+from tfpipe import launcher, options, storage
+from tfpipe.arguments import Data, checked
+from tfpipe.errors import MissingOptions, UserError, listing
+from tfpipe.features.picture import Picture
+from tfpipe.features.text import Text
+from tfpipe.recipe import SHARDS, SPEC, TABLE_MODEL, Recipe, gather_options
+from tfpipe.shards.manifest import MANIFEST, Manifest
+from tfpipe.spec import parse_spec, read_description
+
+_FRAME = "train.parquet"
+_OWN_FILES = {SPEC, SHARDS, _FRAME}
+_OUTPUT = {"-o": "a folder for the run"}
+
+
+@checked
+def train(
+    shards: Data,
+    output: storage.PathLike | None = None,
+    *,
+    config: storage.PathLike | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Trains a model into the run folder `output`, and returns what `metrics.json` holds.
+
+    `shards` may also be a spec, a table, a DataFrame or a folder with a folder for each class. The
+    shards, and the spec that is inferred, are then kept in `output`.
+
+    `options` are the fields of `tfpipe.recipe.Recipe`, and override the YAML file `config`.
+    Called again with the same arguments, it resumes an unfinished run.
+    """
+    folder, run, recipe = settle(shards, output, config, options)
+    from tfpipe.trainer import training
+
+    return training.train(folder, run, recipe)
+
+
+def settle(
+    data: Any, output: Any, config: Any, overrides: dict[str, Any]
+) -> tuple[str, str, Recipe]:
+    """The shards' folder, the run's, and the recipe."""
+    given, where = gather_options(config, overrides)
+    recipe = options.build(Recipe, {"model": "", "target": ""} | given, where)
+    run = None if output is None else storage.absolute(output)
+    path = "" if hasattr(data, "iloc") else storage.absolute(data)
+    # With nothing left to choose, only the trainer reads the shards, through its own file systems.
+    if recipe.model and recipe.target and run and storage.is_tensorflows_only(path):
+        return path, run, recipe
+    if not (path and storage.exists(storage.join(path, MANIFEST))):
+        if _is_inferred(path):
+            given.pop("inputs", None)  # They named columns, and the spec now holds just those.
+        path = _convert(data, path, run, recipe)
+    missing = {} if run else dict(_OUTPUT)
+    if not (recipe.model and recipe.target):
+        chosen = _defaults(Manifest.read(path), recipe, given, missing)
+        if not missing and launcher.worker_number() is None:
+            print(" ".join(f"The {k} is {v}." for k, v in chosen.items()), file=sys.stderr)
+        given |= chosen
+    if missing or not run:
+        raise MissingOptions(missing)
+    return path, run, options.build(Recipe, given, where)
+
+
+def _defaults(
+    manifest: Manifest, recipe: Recipe, given: dict[str, Any], missing: dict[str, str]
+) -> dict[str, str]:
+    """What the shards imply. What they do not is added to `missing`."""
+    features = [manifest.spec.features[n] for n in manifest.split(recipe.train_split).features]
+    chosen = {}
+    if not recipe.target:
+        labels = [f.name for f in features if f.role == "class" and not getattr(f, "other", None)]
+        if len(labels := [name for name in labels if name not in recipe.inputs]) == 1:
+            chosen["target"] = labels[0]
+        else:
+            missing["--target"] = f"the label to predict, of {listing(labels)}"
+    if not recipe.model:
+        named = recipe.inputs if "inputs" in given else ()
+        contents = [f for f in features if f.role == "content" and (f.name in named or not named)]
+        if model := _model_for(contents):
+            chosen["model"] = model
+        else:
+            missing["--model"] = "a Hugging Face name, a folder, a run or package.module:function"
+    return chosen
+
+
+def _model_for(contents: list) -> str | None:
+    from tfpipe.proposal.pretrained import picture_model
+    from tfpipe.tokenizer.bundle import CHARACTERS
+
+    match contents:
+        case []:
+            return TABLE_MODEL
+        case [Picture()]:
+            return picture_model()
+        case [Text(tokenizer=name)] if name != CHARACTERS:
+            is_folder = os.path.isdir(name) or name.startswith((".", "/")) or name.count("/") > 1
+            return name if not is_folder or os.path.isfile(f"{name}/model.safetensors") else None
+    return None
+
+
+def _is_inferred(path: str) -> bool:
+    return not path.lower().endswith((".yaml", ".yml"))
+
+
+def _convert(data: Any, path: str, run: str | None, recipe: Recipe) -> str:
+    """Into the run's folder. The shards of a run that has begun are never replaced."""
+    from tfpipe.converter.building import Settings
+    from tfpipe.converter.conversion import convert
+    from tfpipe.inspection.report import summary
+
+    if run is None:
+        missing = dict(_OUTPUT)
+        try:
+            if _is_inferred(path):
+                _propose(data, recipe)
+        except MissingOptions as error:
+            missing = error.options | missing
+        raise MissingOptions(missing)
+    shards = storage.join(run, SHARDS)
+    if launcher.worker_number() is not None:  # Their launcher has converted.
+        return shards
+    has_begun = storage.exists(storage.join(run, "run.json"))
+    others = [n for n in storage.entries(run) if n not in _OWN_FILES and not n.startswith(".")]
+    if (others and not has_begun) or (has_begun and not storage.exists(shards)):
+        raise UserError(
+            f"{run} holds other files ({listing(others, 3)}). Give a new folder for the run."
+        )
+    spec = _kept_spec(data, path, run, recipe) if _is_inferred(path) else path
+    description, where, base = read_description(spec)
+    refusal = (
+        f"The spec or the data has changed since the run in {run} began. "
+        f"Train into a new folder: tfpipe train {spec} -o NEW"
+    )
+    settings = Settings(refusal=refusal if has_begun else "")
+    manifest = convert(parse_spec(description, where), storage.absolute(base), shards, settings)
+    if not has_begun:
+        print(summary(manifest), file=sys.stderr)
+    return shards
+
+
+def _propose(data: Any, recipe: Recipe) -> Any:
+    from tfpipe.proposal.initializing import propose
+
+    return propose(data, None, recipe.target or None, recipe.inputs, recipe.model or None)
+
+
+def _kept_spec(data: Any, path: str, run: str, recipe: Recipe) -> str:
+    """Inferred once. The same command then takes it as it stands, with any edits."""
+    from tfpipe.proposal.initializing import as_yaml
+
+    spec, frame = storage.join(run, SPEC), None if path else _as_parquet(data)
+    asked = {"target": recipe.target, "inputs": recipe.inputs, "model": recipe.model}
+    asked |= {"data": os.path.basename(path), "folds": recipe.fold is not None}  # type: ignore
+    heading = f"Inferred for {json.dumps({key: value for key, value in asked.items() if value})}"
+    if storage.exists(spec):
+        same_frame = frame is None or storage.read(storage.join(run, _FRAME)) == frame
+        base, real = read_description(spec)[2], os.path.realpath
+        same_place = (
+            not path
+            or storage.is_remote(path)
+            or real(base) in (real(path), real(os.path.dirname(path)))
+        )
+        if not (
+            storage.read(spec).startswith(f"# {heading}\n".encode()) and same_frame and same_place
+        ):
+            raise UserError(
+                f"{spec} was inferred for other data or options. Give a new folder, or train on "
+                f"that spec: tfpipe train {spec} -o {run}"
+            )
+        return spec
+    proposal = _propose(data, recipe)
+    if frame is not None:
+        storage.write(storage.join(run, _FRAME), frame)
+        source = proposal.splits["train"]
+        source["files"] = storage.join(run, _FRAME)
+        del source["frame"]
+    text = as_yaml(proposal, run, heading, recipe.fold)
+    storage.write(spec, text.encode())
+    print(
+        f"The spec, which you may edit, is in {spec}:",
+        text.partition("\n")[2],
+        sep="\n",
+        file=sys.stderr,
+    )
+    return spec
+
+
+def _as_parquet(frame: Any) -> bytes:
+    from tfpipe.converter.readers.columnar import write_frame
+
+    write_frame(frame, content := io.BytesIO())
+    return content.getvalue()
