@@ -11,6 +11,7 @@ import harness
 SUITES = (
     "features",
     "converter",
+    "formats",
     "loader",
     "trainer",
     "pictures",

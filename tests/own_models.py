@@ -78,3 +78,8 @@ def particular(inputs, outputs):
     block.inner.trainable = False
     x = keras.layers.Dense(4, dtype="float64", name="wide")(x)
     return keras.layers.Dense(outputs, dtype="float32", name="exact")(x)
+
+
+def mean_colour(inputs, outputs):
+    pixels = keras.layers.Rescaling(1 / 255)(inputs["image"])
+    return keras.layers.Dense(outputs)(keras.layers.GlobalAveragePooling2D()(pixels))

@@ -10,6 +10,7 @@ import tensorflow as tf
 import test_data_specs
 
 from tfpipe import cli
+from tfpipe.proposal import pretrained
 from tfpipe.trainer import hardware
 
 
@@ -50,14 +51,20 @@ def test_the_readmes_examples_run(tmp_path, monkeypatch, tiny_bert):
     (tmp_path / "jigsaw").mkdir()
     test_data_specs.jigsaw_multilingual(tmp_path / "jigsaw")
     test_data_specs.image_folder(tmp_path / "pictures")
-    script = "".join(blocks("../README", "sh")).replace(large, tiny_bert)
+    for name, seed in (("train", 0), ("test", 1)):
+        support.review_table(40, seed)[["id", "text", "toxic"]].to_csv(f"{name}.csv", index=False)
+    monkeypatch.setattr(pretrained, "text_model", lambda *_: (tiny_bert, "English"))
+    script = "".join(blocks("../README", "sh") + blocks("starting", "sh")).replace(large, tiny_bert)
     for line in re.findall(r"^ *tfpipe (.*)", re.sub(r"\$k|\*", "0", script), re.MULTILINE):
         is_long = line.startswith("train") and "--epochs" not in line
         assert cli.main(shlex.split(line + " --steps 1" * is_long)) == 0, line
     submission = pd.read_csv("submission.csv")
     assert (list(submission), len(submission)) == (["id", "toxic"], 40)
+    assert pd.read_csv("scores.csv").shape == (40, 2)
     assert list(pd.read_csv("predictions.csv")) == ["path", "label"]
-    exec(*blocks("../README", "python"), names := {})
+    exec(*blocks("starting", "python"), names := {})
+    assert names["scores"].shape == (40, 2)
+    exec(*blocks("../README", "python"), names)
     assert next(iter(names["batches"]))["toxic"].shape == [64]
 
 

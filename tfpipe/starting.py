@@ -61,7 +61,7 @@ def settle(
     if not (recipe.model and recipe.target):
         chosen = _defaults(Manifest.read(path), recipe, given, missing)
         if not missing and launcher.worker_number() is None:
-            print(" ".join(f"The {k} is {v}." for k, v in chosen.items()), file=sys.stderr)
+            print(" ".join(f"The {k} is {v!r}." for k, v in chosen.items()), file=sys.stderr)
         given |= chosen
     if missing or not run:
         raise MissingOptions(missing)

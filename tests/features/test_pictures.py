@@ -1,3 +1,4 @@
+import base64
 import io
 import shutil
 import struct
@@ -208,3 +209,63 @@ def test_signed_and_inverted_slices_keep_no_tags(tmp_path, inbox):
     support.write_dicom(inbox / "volume", np.stack([pixels] * 3))
     with pytest.raises(UserError, match="in/volume.*has 3 frames"):
         convert(tmp_path, kind="dicom", windows=WINDOWS)
+
+
+def test_other_formats_and_cells_are_stored_losslessly(tmp_path, inbox):
+    photo = support.photo(0, 40, 40)
+    for suffix in ("tif", "bmp", "ppm", "png"):
+        photo.save(inbox / f"a.{suffix}")
+    for pixels in convert(tmp_path, size=40).values():
+        np.testing.assert_array_equal(pixels, photo)
+    encoded = base64.b64encode((inbox / "a.png").read_bytes()).decode()
+    for cells in (
+        [encoded, f"data:image/png;base64,{encoded}"],
+        [
+            {"bytes": None, "path": "in/a.tif"},
+            {"bytes": (inbox / "a.bmp").read_bytes(), "path": "x"},
+        ],
+    ):
+        found = convert(tmp_path, [pd.DataFrame({"path": cells, "name": ["a", "b"]})], size=40)
+        np.testing.assert_array_equal(list(found.values()), [photo] * 2)
+    with pytest.raises(UserError, match="is a web address"):
+        convert(tmp_path, [pd.DataFrame({"path": ["https://localhost/a.png"], "name": "a"})])
+    photo.save(inbox / "stack.tif", save_all=True, append_images=[photo])
+    with pytest.raises(UserError, match="has 2 pages"):
+        convert(tmp_path)
+
+
+@pytest.mark.parametrize("store", ["original", "resized"])
+def test_a_shallow_16_bit_picture_keeps_its_contrast_or_is_named(tmp_path, inbox, store):
+    grey = np.arange(256, dtype=np.uint16).reshape(16, 16)
+    Image.fromarray(grey * 16).save(inbox / "bright.png")
+    Image.fromarray(grey * 4).save(inbox / "dim.tif")
+    with pytest.raises(UserError, match="uses only 12 bits"):
+        convert(tmp_path, size=16, store=store)
+    with pytest.raises(UserError, match="uses 12 bits, but the feature has `bits: 10`"):
+        convert(tmp_path, size=16, store=store, bits=10)
+    found = convert(tmp_path, size=16, store=store, bits=12)
+    np.testing.assert_array_equal(found["bright.png"][..., 0], grey)
+    np.testing.assert_array_equal(found["dim.tif"][..., 0], grey // 4)
+
+
+def test_a_slice_without_windows_is_seen_through_its_own(tmp_path, inbox):
+    pixels = np.arange(64, dtype=np.uint16).reshape(8, 8) * 10
+    support.write_dicom(inbox / "window", pixels, WindowCenter=[200, 9], WindowWidth=[256, 9])
+    support.write_dicom(inbox / "none", pixels)
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [640, 0, 16])
+    table.add_new("LUTData", "US", list(range(63_900, -1, -100)))
+    support.write_dicom(inbox / "table", pixels, VOILUTSequence=[table])
+    old = pydicom.dcmread(inbox / "window")
+    old.preamble, old.file_meta = None, pydicom.FileMetaDataset()
+    old.save_as(inbox / "bare", implicit_vr=True)
+    floats = pydicom.dcmread(inbox / "window")
+    del floats.PixelData, floats.BitsStored, floats.HighBit, floats.PixelRepresentation
+    floats.FloatPixelData, floats.BitsAllocated = pixels.astype("<f4").tobytes(), 32
+    floats.save_as(inbox / "floats")
+
+    found = {name: each[..., 0] for name, each in convert(tmp_path, kind="dicom", size=8).items()}
+    for name in ("window", "bare", "floats"):
+        np.testing.assert_array_equal(found[name], np.clip(pixels.astype(int) - 72, 0, 255))
+    np.testing.assert_array_equal(found["none"], np.rint(pixels / 630 * 255))
+    np.testing.assert_array_equal(found["table"], np.rint((639 - pixels) * 100.0 / 257))

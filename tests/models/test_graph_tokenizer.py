@@ -27,7 +27,7 @@ def both(name, columns=("a",), **options):
 
 
 def assert_same_ids(name, *columns, **options):
-    feature, graph, converter = both(name, tuple("ab"[: len(columns)]), **options)
+    feature, graph, converter = both(name, tuple("abc"[: len(columns)]), **options)
     arrays = [pa.array(column, pa.large_string()) for column in columns]
     expected = converter(arrays, feature.max_length, feature.truncate)
     found = graph(*map(tf.constant, columns))
@@ -56,6 +56,7 @@ def test_ids_equal_the_converters_on_all_shared_text(name, comments):
 def test_pairs_are_cut_alike():
     pair = support.odd_texts(200, 1), support.odd_texts(200, 2)
     assert_same_ids("characters", *pair, max_length=14, truncate="head_tail")
+    assert_same_ids("characters", *pair, support.odd_texts(200, 3), max_length=31)
 
 
 def test_a_tokenizer_that_cannot_be_matched_is_refused_by_name():

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import json
 
 import pyarrow as pa
@@ -93,3 +94,21 @@ def test_a_tokenizer_folder_cannot_run_code(tmp_path):
     with pytest.raises(UserError, match="Cannot load the tokenizer"):
         bundle.resolve(str(tmp_path))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("max_length", [8, 13, 14, 30])
+def test_many_columns_share_the_length_fairly(max_length):
+    lengths = list(itertools.product([0, 1, 3, 9], repeat=4))
+    columns = [[f"{word} " * n[place] for n in lengths] for place, word in enumerate("abcd")]
+    found = encode(NAMES[0], *columns, max_length=max_length)
+    for wanted, ids, types in zip(
+        lengths, found.ids.to_pylist(), found.type_ids.to_pylist(), strict=True
+    ):
+        # Dealt out a token at a time, to each text that has one left.
+        turns = [place for turn in range(9) for place in range(4) if wanted[place] > turn]
+        kept = [turns[: max_length - 5].count(place) for place in range(4)]
+        parts = [f"{word} " * count for word, count in zip("abcd", kept, strict=True)]
+        expected = reference(NAMES[0])(
+            f"{parts[0]} ", " [SEP] ".join(parts[1:]), return_token_type_ids=True
+        )
+        assert (ids, types) == (expected["input_ids"], expected["token_type_ids"])

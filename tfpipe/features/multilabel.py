@@ -139,6 +139,8 @@ class Multilabel(Categorical):
     def members(self, choice: str) -> list[str]:
         if self.flags and len(flags := _as_flags(choice) or []) == len(self.names):
             return [name for name, is_set in zip(self.names, flags, strict=True) if is_set]
+        if self.flags and choice:
+            return [f"[{choice}]"]  # Which is no class.
         return choice.split(_JOINT) if choice else []
 
     def with_classes(self, choices: list[str]) -> Self:

@@ -71,7 +71,7 @@ class Proposal:
 
     def inherit(self) -> bool:
         for name, feature in self.inherited.items():
-            self.add(name, feature, "an input, as in the earlier run")
+            self.add(name, feature, "the input, as in the earlier run")
         return bool(self.inherited)
 
     def add_picture(self, column: str, is_dicom: bool) -> None:
@@ -215,7 +215,7 @@ def _add_inputs(
     if not tabular:
         raise UserError("No column is text, a picture, a number or a category. Name the --inputs.")
     for name, feature in tabular.items():
-        proposal.add(name, feature, "an input")
+        proposal.add(name, feature, "the inputs")
     return [each for each in free if each.name in tabular]
 
 

@@ -99,7 +99,8 @@ def as_yaml(proposal: Proposal, folder: str, heading: str = "", fold: int | None
         lines.append(f"{key}:")
         for name, described in value.items():
             reason = proposal.reasons.get(name) if key == "features" else None
-            lines += [f"  # {reason[0].upper()}{reason[1:]}."] if reason else []
+            if reason and (comment := f"  # {reason[0].upper()}{reason[1:]}.") not in lines:
+                lines.append(comment)
             lines.append(f"  {_line(name, described)}")
     if proposal.unused:
         lines.append(f"# Not read: {listing(proposal.unused)}.")

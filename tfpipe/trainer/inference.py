@@ -74,28 +74,30 @@ class Predictor:
         self.step = tf.function(self._step, autograph=False)
         self._traced_forward = tf.function(self._forward, autograph=False)
         self._model, self._hardware, self._rows = network.model, hardware, selection.rows
+        self._rested: Any = None
+        """The stream, if it stands at the start of a pass. Opening one takes over half a second."""
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
         """Logits, and `row_id` with the labels, a batch at a time and without filler."""
         on_one_cpu = self._hardware.name == "single" and self._hardware.device == "CPU"
+        batches, self._rested = self._rested or self.feed.iterator(0), None
         hidden = None if self._hardware.is_chief else True
         with tqdm(
             desc="predicting", total=self._rows, unit=" rows", disable=hidden, leave=False
         ) as bar:
-            for outputs in self._from_threads() if on_one_cpu else self._from_replicas():
+            for outputs in (self._from_threads if on_one_cpu else self._from_replicas)(batches):
                 logits, kept = tf.nest.map_structure(np.asarray, outputs)
                 is_real = kept["row_id"] >= 0
                 bar.update(int(is_real.sum()))
                 yield logits[is_real], {name: values[is_real] for name, values in kept.items()}
+        self._rested = batches
 
-    def _from_replicas(self) -> Iterator:
-        batches = self.feed.iterator(0)
+    def _from_replicas(self, batches: Any) -> Iterator:
         shapes = itertools.islice(self.feed.shapes(0), self.feed.steps_in(0))
         # Results are fetched some steps late, so that the devices never wait for the host.
         return _run_ahead((self.step(batches, shape) for shape in shapes), _STEPS_AHEAD)
 
-    def _from_threads(self) -> Iterator:
-        batches = self.feed.iterator(0)
+    def _from_threads(self, batches: Any) -> Iterator:
         forward = self._traced_forward.get_concrete_function(batches.element_spec)
 
         def one_epoch() -> Iterator:

@@ -116,13 +116,13 @@ def _predict(
 
 
 def _passed_through(selection: Selection, scored: dict[str, int]) -> dict[str, Feature]:
-    """By column name: strings, and labels. One that has the name of a score gets `:true`."""
+    """By column name: strings, and labels. One that has the name of a score gets `/true`."""
     features = [selection.manifest.spec.features[name] for name in selection.split.features]
     passed: dict[str, Feature] = {}
     for each in sorted(features, key=lambda each: each.role != "name"):
         name = getattr(each, "shown_as", None) or each.name
         if each.role == "name" or each.kind == "label":
-            passed.setdefault(f"{name}:true" if name in scored else name, each)
+            passed.setdefault(f"{name}/true" if name in scored else name, each)
     return passed
 
 

@@ -80,6 +80,7 @@ class Unlabelled:
         strings = [each for each in run.spec.features.values() if isinstance(each, String)]
         shown = {each.shown_as or each.name for each in strings}
         extras = [name for name in self._extras if name not in shown]
+        truth = {f"{run.target.name}/true": run.target.columns[0]}
         if source.folder:
             if len(run.inputs) != 1 or not inputs[0].reads_files:
                 raise UserError(f"{self.path} has no {MANIFEST}, and the run reads no files.")
@@ -90,7 +91,8 @@ class Unlabelled:
         elif labels:  # A row without any value cannot be scored.
             source = replace(source, keep_empty_rows=None)
         strings += [
-            String(name=f"source/{n}", columns=(n,), shown_as=n) for n in dict.fromkeys(extras)
+            String(name=f"source/{n}", columns=(truth.get(n, n),), shown_as=n)
+            for n in dict.fromkeys(extras)
         ]
         wanted = [column for each in (*inputs, *strings) for column in each.columns]
         present = first_block(source, self._base, wanted, reads_text_files(inputs)).columns
