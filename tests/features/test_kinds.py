@@ -37,6 +37,7 @@ def test_label_classes(tmp_path, values, options, classes, numbers):
         (["0", "yes"], {"kind": "label", "classes": [0, 1]}, "row 2.*'yes'.*classes are '0', '1'"),
         ([1, np.nan], {"kind": "label"}, "row 2.*is empty"),
         (["Spam", "spam"], {"kind": "label"}, "only in letter case"),
+        (["spam.", "spam"], {"kind": "label"}, "or a full stop"),
         ([0.0, 0.4, 1.0], {"kind": "label"}, "threshold"),
         (["a", "a,z"], {"kind": "multilabel", "classes": ["a"]}, "row 2.*'z'"),
         ([1.5], {"kind": "number", "dtype": "int64"}, "not a whole number"),

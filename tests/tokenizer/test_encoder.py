@@ -112,3 +112,15 @@ def test_many_columns_share_the_length_fairly(max_length):
             f"{parts[0]} ", " [SEP] ".join(parts[1:]), return_token_type_ids=True
         )
         assert (ids, types) == (expected["input_ids"], expected["token_type_ids"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_long_text_is_cut_early_without_a_change_to_its_ids(name):
+    texts = [" ".join(support.odd_texts(12, seed)) for seed in range(1500)]
+    for max_length in (5, 12):
+        expected = reference(name)(texts, truncation=True, max_length=max_length)["input_ids"]
+        found = encode(name, texts, max_length=max_length)
+        assert found.ids.to_pylist() == expected
+        assert found.truncated.tolist() == [
+            len(ids) > max_length for ids in reference(name)(texts)["input_ids"]
+        ]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 import tfpipe
-from tfpipe import parallel, storage
+from tfpipe import hashing, parallel, storage
 from tfpipe.arguments import checked
 from tfpipe.converter import workspace
 from tfpipe.converter.building import DEFAULT_SHARD_SIZE, Job, Settings
@@ -75,8 +75,10 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
             raise UserError(
                 f"{folder} holds shards that `tfpipe {verb}` made. Give another folder."
             )
+        # Only adopted files are listed in a manifest, and so need the slower hash.
+        digest_of = storage.sha256 if settings.adopting else _quick_digest
         sources = {
-            name: File(path=path, bytes=storage.info(path).size, sha256=storage.sha256(path))
+            name: File(path=path, bytes=storage.info(path).size, sha256=digest_of(path))
             for name, path in files.items()
         }
         fingerprint, input_bytes = _fingerprint(spec, base, sources, settings)
@@ -119,6 +121,12 @@ def _kept_columns(feature: Feature) -> dict[str, Feature]:
     columns = feature.columns if feature.keep and feature.role != "name" else ()
     kept = (String(name=f"{feature.name}/source/{c}", columns=(c,), shown_as=c) for c in columns)
     return {each.name: each for each in kept}
+
+
+def _quick_digest(path: str) -> str:
+    with storage.open_file(path) as file:
+        hashes = [hashing.fingerprints([block]) for block in iter(lambda: file.read(1 << 20), b"")]
+    return hashlib.sha256(b"".join(each.tobytes() for each in hashes)).hexdigest()
 
 
 def _fingerprint(

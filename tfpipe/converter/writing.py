@@ -4,6 +4,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 
@@ -34,10 +35,13 @@ class Placement:
 
 def write_file(folder: str, name: str, pieces: Iterable, count: int | None = None) -> File:
     digest, size = hashlib.sha256(), 0
-    with storage.create(storage.join(folder, name)) as file:
+    with storage.create(storage.join(folder, name)) as file, ThreadPoolExecutor(1) as hasher:
+        hashed = None
         for piece in pieces:
+            if hashed:
+                hashed.result()
+            hashed = hasher.submit(digest.update, piece)  # While the next piece is made.
             file.write(piece)
-            digest.update(piece)
             size += len(piece)
     return File(path=name, bytes=size, sha256=digest.hexdigest(), records=count)
 
@@ -80,6 +84,11 @@ def write_shards(
     return Placement(list(shards), order, sizes, np.concatenate(checks))
 
 
+def _stable_order(numbers: np.ndarray) -> np.ndarray:
+    """In their narrowest type, for which NumPy has a radix sort."""
+    return np.argsort(numbers.astype(np.min_scalar_type(numbers.max())), kind="stable")
+
+
 def _equal_parts(items: np.ndarray, sizes: np.ndarray, part_bytes: int) -> list[np.ndarray]:
     starts = ragged.offsets_of(sizes)
     count = min(len(items), -(-int(starts[-1]) // part_bytes))
@@ -95,7 +104,7 @@ def _write_shard(
     if storage.exists(receipt):
         described, _, stored = storage.read(receipt).partition(b"\n")
         return File(**json.loads(described)), np.frombuffer(stored, np.int32)
-    by_chunk = np.argsort(keys["chunk"], kind="stable")
+    by_chunk = _stable_order(keys["chunk"])
     groups = np.split(by_chunk, np.flatnonzero(np.diff(keys["chunk"][by_chunk])) + 1)
     entries = pa.concat_arrays([_read_entries(work, keys, group) for group in groups])
     places = np.argsort(by_chunk)
@@ -151,11 +160,12 @@ def write_indexes(
     for values in (columns["length"], columns["cell"], folds):
         digest.update(values.astype("<i4").data)
     pages = index.Pages(digest.digest()[: index.STAMP_BYTES])
+    table = index.table_of(columns)
     files = [
         write_file(
             folder,
             index.file_name(split, by_cell),
-            pages.write(columns, np.argsort(groups, kind="stable")),
+            pages.write(table, _stable_order(groups)),
         )
         for by_cell, groups in ((False, folds), (True, columns["cell"]))
     ]

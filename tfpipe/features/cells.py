@@ -140,6 +140,9 @@ class Column:
         if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
             cells = self._number_text()
         present = flags(cells.is_valid())
+        if pa.types.is_integer(cells.type) and dtype != "float32":
+            with suppress(pa.ArrowInvalid):  # Else the cell that does not fit is named below.
+                return cells.cast(dtype).fill_null(0).to_numpy().astype(np.int64), present
         values = cells.cast(pa.float64(), safe=False).fill_null(0).to_numpy()
         if dtype == "float32":
             too_large = np.isfinite(values) & (np.abs(values) > np.finfo(np.float32).max)

@@ -48,7 +48,7 @@ def _spelling(values: Collection[str]) -> Callable[[str], str]:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
 
 
 def _without_gaps(values: set[str]) -> set[str]:
@@ -152,7 +152,7 @@ class Categorical(Feature):
         if twins := [name for name in sorted(names) if folded[_folded(name)] > 1]:
             raise UserError(
                 f"Feature {self.name!r} holds {listing(twins)}, which differ "
-                "only in letter case or width. "
+                "only in letter case, width or a full stop. "
                 "List `classes` in the spec: one spelling merges them, both keep them apart."
             )
         return replace(self, classes=tuple(sorted(names)))

@@ -16,7 +16,7 @@ EMPTY = 0
 # About six words. Shorter texts, such as "Thank you!", recur in any honest sample.
 _DISTINCTIVE_BYTES = 32
 # Two fine fractions, or ten whole numbers of more than one digit.
-_DISTINCTIVE_DIGITS = 10
+_DISTINCTIVE_DIGITS, _FINE_FRACTION_DIGITS = 10, np.uint8(5)
 # A value that so many rows hold is a stock phrase, however long.
 _COMMON_ROWS, _COMMON_SHARE = 20, 0.002
 _CATEGORY_VALUES = 100
@@ -38,18 +38,15 @@ def of_text(texts: pa.Array) -> np.ndarray:
 
 def of_numbers(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Of rows of `counts` numbers each, whatever their type."""
-    places = ragged.ranges(np.ones_like(counts), counts)
-    bits = (values.astype(np.float64) + 0.0).view(np.uint64)  # Adding turns -0.0 into 0.0.
-    keys = _sums(hashing.scramble(bits ^ hashing.scramble(places, 0), 0), counts)
-    digits = (np.abs(values) >= 10).astype(np.uint64)
+    offsets = ragged.offsets_of(counts)
+    floats = values + np.float64(0)  # Which also turns -0.0 into 0.0.
+    keys = of_bytes(ragged.binary(floats.view(np.uint8), offsets * floats.itemsize).to_pylist())
+    digits = (np.abs(values) >= 10).view(np.uint8)
     if values.dtype.kind == "f":
         with np.errstate(invalid="ignore", over="ignore"):
-            digits[np.round(values, 2) != values] = _DISTINCTIVE_DIGITS // 2
-    return marked(keys, _sums(digits, counts) >= _DISTINCTIVE_DIGITS)
-
-
-def _sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return np.diff(np.append(np.uint64(0), np.cumsum(values))[ragged.offsets_of(counts)])
+            digits = np.maximum(digits, (np.round(values, 2) != values) * _FINE_FRACTION_DIGITS)
+    sums = np.add.reduceat(np.append(digits, np.uint8(0)), offsets[:-1], dtype=np.int32)
+    return marked(keys, (sums >= _DISTINCTIVE_DIGITS) & (counts > 0))
 
 
 def joint(columns: Sequence[np.ndarray]) -> np.ndarray:

@@ -51,11 +51,15 @@ class Tokens(Sequence):
         lengths = np.maximum(real[np.searchsorted(real, starts + counts) - 1] + 1 - starts, 0)
         limit = self.max_length or counts.max()
         kept = np.where(lengths > limit, limit, counts)
+
+        def first(sizes: np.ndarray) -> np.ndarray:
+            return values if (sizes == counts).all() else values[ragged.ranges(starts, sizes)]
+
         return Encoded(
-            {self.name: ragged.lists(values[ragged.ranges(starts, kept)], kept)},
+            {self.name: ragged.lists(first(kept), kept)},
             lengths=np.minimum(lengths, limit),
             tallies={"truncated": lengths > limit},
-            keys=keys.of_numbers(values[ragged.ranges(starts, lengths)], lengths),
+            keys=keys.of_numbers(first(lengths), lengths),
         )
 
     def decode(self, batch: Decoding) -> dict[str, Any]:

@@ -48,17 +48,13 @@ class Pages:
     def framed_bytes(self) -> int:
         return self.entry_bytes + len(self.stamp) + records.FRAME_BYTES
 
-    def write(self, columns: dict[str, np.ndarray], order: np.ndarray) -> Iterator[np.ndarray]:
-        """The file's bytes, piece by piece. `columns` has `offset` in one piece."""
+    def write(self, table: np.ndarray, order: np.ndarray) -> Iterator[np.ndarray]:
+        """The file's bytes, piece by piece."""
         for start in range(0, len(order), _ROWS_PER_WRITE):
             rows = order[start : start + _ROWS_PER_WRITE]
-            picked = {name: values[rows] for name, values in columns.items()}
-            picked["offset_high"], picked["offset_low"] = np.divmod(
-                picked["offset"], 1 << OFFSET_BITS
-            )
             count = -(-len(rows) // PAGE_ROWS)
             entries = np.zeros((count * PAGE_ROWS, len(COLUMNS)), "<i4")
-            entries[: len(rows)] = np.stack([picked[name] for name in COLUMNS], axis=1)
+            entries[: len(rows)] = table.take(rows, axis=0)
             stamps = np.tile(np.frombuffer(self.stamp, "<i4"), (count, 1))
             pages = np.concatenate([entries.reshape(count, -1), stamps], axis=1)
             bounds = np.arange(count + 1) * pages[0].nbytes
@@ -69,6 +65,13 @@ class Pages:
         pages = np.frombuffer(content, np.uint8).reshape(-1, self.framed_bytes)
         entries = pages[:, records.HEADER_BYTES :][:, : self.entry_bytes].view("<i4")
         return entries[:, COLUMNS.index(name) :: self.columns].ravel()[:rows]
+
+
+def table_of(columns: dict[str, np.ndarray]) -> np.ndarray:
+    """`[rows, COLUMNS]`, of columns that have `offset` in one piece."""
+    high, low = columns["offset"] >> OFFSET_BITS, columns["offset"] & (1 << OFFSET_BITS) - 1
+    columns = columns | {"offset_high": high, "offset_low": low}
+    return np.stack([columns[name] for name in COLUMNS], dtype="<i4", casting="unsafe").T.copy()
 
 
 def file_name(split: str, by_cell: bool) -> str:

@@ -63,9 +63,12 @@ class Encoder:
     def __call__(self, columns: list[pa.Array], max_length: int, keep: str) -> Tokenized:
         is_pair = len(columns) > 1
         template = template_for(self._facts, len(columns))
-        texts = [self.plain_ids(column) for column in columns]
-        lengths = [ragged.lengths_of(text) for text in texts]
         room = max_length - sum(map(len, template["specials"]))
+        if keep == "head" and not is_pair and isinstance(self.plain_ids, words.WordCache):
+            texts = [self.plain_ids.first(columns[0], room)]
+        else:
+            texts = [self.plain_ids(column) for column in columns]
+        lengths = [ragged.lengths_of(text) for text in texts]
         kept = kept_lengths(lengths, room)
 
         # Each row is a few ranges of one pool: specials, head, tail, specials, and so on.

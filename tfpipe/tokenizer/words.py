@@ -18,6 +18,9 @@ from tfpipe import ragged
 
 _MAX_KNOWN_WORDS = 500_000
 _WORDS_PER_CALL = 256
+_BYTES_SEARCHED = 32
+# Seldom does text take more, so a head of this size mostly has all the tokens that are kept.
+_BYTES_PER_TOKEN = 5.5
 
 # No cut follows these. Byte-level BPE joins runs of white space, and Unicode's Prepend
 # characters form one grapheme with the space, which SentencePiece's normalizer replaces whole.
@@ -69,6 +72,18 @@ def cut_into_words(texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
     return ragged.binary(data, cuts), np.searchsorted(cuts, offsets)
 
 
+def heads(texts: pa.Array, size: int) -> tuple[pa.Array, np.ndarray]:
+    """Each text up to a cut soon after `size` bytes, if it has one there, and which had."""
+    data, offsets = ragged.bytes_of(texts)
+    starts, ends = offsets[:-1], offsets[1:].copy()
+    rows = np.flatnonzero(ends - starts > size + _BYTES_SEARCHED)
+    places = starts[rows, None] + size + np.arange(_BYTES_SEARCHED)
+    is_cut = (data[places] == ord(" ")) & _MAY_CUT_AFTER[data[places - 2], data[places - 1]]
+    found = is_cut.any(axis=1)
+    ends[rows[found]] = places[found, is_cut[found].argmax(axis=1)]
+    return ragged.slices(data, starts, ends) if found.any() else texts, rows[found]
+
+
 class WordCache:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         # Many words go into one call, kept apart by a token that no text can be known to hold.
@@ -97,6 +112,17 @@ class WordCache:
             self._words = pa.concat_arrays([self._words, new_words.filter(keep)])
             self._ids = pa.concat_arrays([self._ids, new_ids.filter(keep)])
         return pa.LargeListArray.from_arrays(ids.offsets.to_numpy()[first_words], ids.values)
+
+    def first(self, texts: pa.Array, count: int) -> pa.LargeListArray:
+        """Each text's ids, of which those after the first `count + 1` may be left out."""
+        shortened, cut = heads(texts, int(_BYTES_PER_TOKEN * count) + 2)
+        ids = self(shortened)
+        again = cut[ragged.lengths_of(ids)[cut] <= count]
+        if not len(again):
+            return ids
+        order = np.arange(len(ids))
+        order[again] = len(ids) + np.arange(len(again))
+        return pa.concat_arrays([ids, self(texts.take(again))]).take(order)
 
     def _tokenize(self, words: pa.Array) -> pa.LargeListArray:
         texts = words.cast(pa.large_string()).to_pylist()

@@ -2,6 +2,7 @@
 
 import io
 import posixpath
+import unicodedata
 import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -43,7 +44,7 @@ class Block:
 
 
 def fold_name(name: str) -> str:
-    return "_".join(name.casefold().replace("-", " ").split())
+    return "_".join(unicodedata.normalize("NFKC", name).casefold().replace("-", " ").split())
 
 
 def find_columns(wanted: Collection[str], available: Sequence[str]) -> dict[str, int]:

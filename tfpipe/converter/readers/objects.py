@@ -23,7 +23,9 @@ from tfpipe.spec import Source
 
 MAX_DOCUMENT_BYTES = 1 << 30
 
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_DECODER = json.JSONDecoder(
+    parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word
+)
 _ROWS_SEARCHED = 100
 _NOT_UTF_8 = "it is not UTF-8. Save the file as UTF-8, or give the source its `encoding`."
 _ABSENT = object()
