@@ -110,11 +110,12 @@ def test_100_000_classes_train_evaluate_and_predict_in_under_3_gb(tmp_path):
     splits = {"train": table(100_000), "validation": table(1500).assign(x=[[-1]] * 1500)}
     support.convert(tmp_path, None, features, spec={"splits": splits})
     program = (
-        "import resource; from tfpipe import cli;"
+        "from tfpipe import cli;"
         "options = '--model own_models:dense --target y --steps 2 -o run';"
         "assert not cli.main(['train', 'shards', *options.split()]);"
         "assert not cli.main('predict run shards --columns y -o out.csv'.split());"
-        "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+        # The peak that `resource` reports would count this test's own process too.
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     program = f"import sys; sys.path += {sys.path!r};{program}"
     assert support.run_python(program, cwd=tmp_path) < 3_000_000

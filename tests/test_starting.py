@@ -67,6 +67,31 @@ def kinds(spec):
                 "PassengerId": "string",
             },
         ),
+        (
+            {
+                "body mass index": RNG.normal(25, 4, 200),
+                "key": RNG.integers(0, 12, 200),
+                "pressure": ["<90", *RNG.normal(120, 9, 199)],
+                "S.No": RNG.permutation(200),
+                "patient_nbr": RNG.integers(0, 60, 200),
+                "status": np.array(["Loan fully paid", "Loan charged off"])[Y],
+            },
+            {"y": "label", "S.No": "string"}
+            | dict.fromkeys(("body mass index", "key", "pressure"), "number"),
+        ),
+        (
+            {
+                "legs": RNG.integers(0, 9, 200),
+                "animal": [f"cat{'a' * n}" for n in range(200)],
+                "born": [f"March {n % 28 + 1}, {1900 + n}" for n in range(200)],
+                "seen": [f"{n % 28 + 1:02d}.04.{1900 + n % 112}" for n in range(200)],
+                "address": [f"10.0.{n % 150}.101" for n in range(200)],
+                "price": [f"${n * 997:,}" for n in range(200)],
+                "page": [f"https://localhost/{n}" for n in range(200)],
+                "pixels": [f"{n} 80 82 72 58 58 60" for n in range(200)],
+            },
+            {"y": "label", "legs": "number", "page": "string"},
+        ),
     ],
 )
 def test_inputs_are_found_and_are_never_ids_or_other_labels(tiny_bert, columns, expected):
@@ -81,6 +106,8 @@ def test_inputs_are_found_and_are_never_ids_or_other_labels(tiny_bert, columns, 
     [
         (["a", "b, c"], {"kind": "label"}),
         (["very good", "very bad", "good", "bad"], {"kind": "label"}),
+        (["low", "medium", "high", "medium low", "medium high"], {"kind": "label"}),
+        (["a", "b", "c", "a b", "a b c"], {"kind": "multilabel", "separator": " "}),
         (["a", "b", "c", "a|b", "b|c"], {"kind": "multilabel", "separator": "|"}),
         (["1", "2", "3", "1,2", "2,3"], {"kind": "multilabel", "separator": ","}),
         (["['a']", "[]"], {"kind": "multilabel"}),
@@ -198,6 +225,8 @@ def test_ids_that_name_pictures_in_a_folder_are_followed(tmp_path):
     tfpipe.shard(tmp_path / "s.yaml", tmp_path / "shards")
     expected = tfpipe.predict(tmp_path / "run", tmp_path / "shards")
     assert tfpipe.predict(tmp_path / "run", tmp_path / "test.csv").equals(expected)
+    (tmp_path / "test.csv").rename(tmp_path / "sample_submission.csv")
+    assert tfpipe.predict(tmp_path / "run", tmp_path / "sample_submission.csv").equals(expected)
 
 
 def test_a_folder_of_classes_needs_no_option(tmp_path, tiny_bert):
@@ -253,3 +282,45 @@ def test_kept_columns_pass_through_shards_and_train_only_rows_have_no_fold(tmp_p
     )
     assert found.toxic.isna().tolist() == [False] * 50 + [True] * 10
     assert list(tfpipe.predict(runs[0], shards)) == ["text", "toxic"]
+
+
+def write_pictures(folder, names):
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        support.photo(number, 8, 8).save(folder / name, "PNG")
+
+
+@pytest.mark.parametrize(
+    ("name_of", "expected"),
+    [
+        (lambda n: f"train/{n or 'lost'}.png", "train/{id}.png"),
+        (lambda n: f"train/{n}.JPG", "train/{id}.JPG"),
+        (lambda n: f"images_{n // 20}/{n}.png", None),
+    ],
+)
+def test_pictures_are_not_passed_over_for_a_number(tmp_path, name_of, expected):
+    write_pictures(tmp_path, map(name_of, range(40)))
+    pd.DataFrame({"id": range(40), "age": RNG.random(40), "y": Y[:40]}).to_csv(
+        tmp_path / "labels.csv", index=False
+    )
+    if expected:
+        assert list(tfpipe.init(tmp_path)["splits"]["train"]["derive"].values()) == [expected]
+    else:
+        with pytest.raises(UserError, match="several places: 'images_0/"):
+            tfpipe.init(tmp_path / "labels.csv")
+
+
+def test_folders_of_splits_or_of_no_class_are_not_classes(tmp_path):
+    write_pictures(tmp_path, (f"s_{s}/s_{s}/{c}/1.png" for s in ("train", "test") for c in "ab"))
+    assert tfpipe.init(tmp_path)["splits"]["train"] == {"folder": "s_train/s_train"}
+    write_pictures(tmp_path, ["s_train/s_train/unsup/1.png"])
+    with pytest.raises(UserError, match="'unsup' in .* without a class"):
+        tfpipe.init(tmp_path)
+
+
+def test_a_category_or_a_gap_is_read_however_it_is_written(tmp_path):
+    (tmp_path / "a.csv").write_text("n,x\n1.0,?\n3+,.\n7,2\n")
+    classes = {"kind": "label", "classes": ["1", "3+", "rest"], "other": "rest"}
+    support.convert(tmp_path, "a.csv", {"n": classes, "x": {"kind": "number", "missing": -1}})
+    rows = support.loaded_rows(tmp_path / "shards")
+    assert [(row["n"], row["x"]) for row in rows] == [(0, -1), (1, -1), (2, 2)]

@@ -92,6 +92,13 @@ def _shard(parser: Parser) -> Action:
     parser.add_argument("--data-dir", metavar="DIR", help="where the spec's paths start")
     parser.add_argument("--shard-size", metavar="SIZE", help="default: 128MB")
     parser.add_argument("--compression", choices=("gzip", "none"))
+    parser.add_argument(
+        "--rare-share",
+        type=float,
+        metavar="SHARE",
+        help="the most bytes, from 0 to 1, to store twice so that balancing reads fast "
+        "(default: a quarter, or 2 GB if that is more)",
+    )
     parser.add_argument("--engine", choices=("local", "ray"))
     return lambda **options: _print_shards(tfpipe.shard(**options))
 

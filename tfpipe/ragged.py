@@ -48,3 +48,15 @@ def bytes_of(rows: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     _, offsets, data = rows.buffers()
     bounds = np.frombuffer(offsets, np.int64)[rows.offset : rows.offset + len(rows) + 1]
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
+def stable_order(numbers: np.ndarray) -> np.ndarray:
+    """Of numbers from 0, in their narrowest type, for which NumPy has a radix sort."""
+    return np.argsort(numbers.astype(np.min_scalar_type(numbers.max(initial=0))), kind="stable")
+
+
+def equal_parts(items: np.ndarray, sizes: np.ndarray, part_size: int) -> list[np.ndarray]:
+    starts = offsets_of(sizes)
+    count = min(len(items), -(-int(starts[-1]) // part_size))
+    cuts = np.unique(np.searchsorted(starts, np.arange(1, count) * starts[-1] // count))
+    return np.split(items, cuts[(cuts > 0) & (cuts < len(items))])

@@ -50,9 +50,6 @@ def settle(
     recipe = options.build(Recipe, {"model": "", "target": ""} | given, where)
     run = None if output is None else storage.absolute(output)
     path = "" if hasattr(data, "iloc") else storage.absolute(data)
-    # With nothing left to choose, only the trainer reads the shards, through its own file systems.
-    if recipe.model and recipe.target and run and storage.is_tensorflows_only(path):
-        return path, run, recipe
     if not (path and storage.exists(storage.join(path, MANIFEST))):
         if _is_inferred(path):
             given.pop("inputs", None)  # They named columns, and the spec now holds just those.
@@ -111,8 +108,9 @@ def _is_inferred(path: str) -> bool:
 
 def _convert(data: Any, path: str, run: str | None, recipe: Recipe) -> str:
     """Into the run's folder. The shards of a run that has begun are never replaced."""
-    from tfpipe.converter.building import Settings
     from tfpipe.converter.conversion import convert
+    from tfpipe.converter.settings import Settings
+    from tfpipe.converter.workspace import check_is_loadable
     from tfpipe.inspection.report import summary
 
     if run is None:
@@ -124,6 +122,7 @@ def _convert(data: Any, path: str, run: str | None, recipe: Recipe) -> str:
             missing = error.options | missing
         raise MissingOptions(missing)
     shards = storage.join(run, SHARDS)
+    check_is_loadable(shards)
     if launcher.worker_number() is not None:  # Their launcher has converted.
         return shards
     has_begun = storage.exists(storage.join(run, "run.json"))

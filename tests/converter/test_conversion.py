@@ -145,15 +145,15 @@ def test_a_full_disk_at_any_write_leaves_a_whole_dataset_and_resumes(tmp_path, m
     encode, encoded, budget = building.encode_chunk, [], [0]
 
     def failing(action):
-        def act(*arguments):
+        def act(*arguments, **options):
             budget[0] -= 1
             if budget[0] == -1:
                 raise OSError(errno.ENOSPC, "No space left on device")
-            return action(*arguments)
+            return action(*arguments, **options)
 
         return act
 
-    for name in ("create", "move", "remove"):
+    for name in ("create", "write", "move", "remove", "remove_files"):
         monkeypatch.setattr(storage, name, failing(getattr(storage, name)))
     monkeypatch.setattr(building, "encode_chunk", lambda *a: encoded.append(r := encode(*a)) or r)
     for allowed in range(1000):
@@ -207,26 +207,27 @@ def test_ray_gives_the_same_bytes_with_a_worker_killed(job, tmp_path):
     assert support.contents(tmp_path / "cluster") == support.contents(tmp_path / "local") == job[1]
 
 
-@pytest.mark.parametrize("is_remote", [False, True])
-def test_a_second_conversion_is_turned_away(tmp_path, is_remote):
-    folder = f"fsspec+memory://{uuid.uuid4()}/shards" if is_remote else str(tmp_path / "shards")
+def test_a_second_conversion_is_turned_away(tmp_path):
+    folder = str(tmp_path / "shards")
     spec = {"splits": {"train": support.review_table(5, 0)}, "features": FEATURES}
     with workspace.claim(folder), pytest.raises(UserError, match="Another conversion"):
         tfpipe.shard(spec, folder)
     assert tfpipe.shard(spec, folder).splits["train"].rows == 5
 
 
-def test_remote_input_and_output_give_the_same_bytes(tmp_path):
+def test_sources_may_lie_where_shards_may_not(tmp_path):
     remote = f"fsspec+memory://{uuid.uuid4()}"
     content = support.review_table(50, 0).to_csv(index=False).encode()
     spec = {"splits": {"train": "in/*.csv"}, "features": FEATURES}
-    for base in (remote, str(tmp_path)):
+    for base, name in ((remote, "far"), (str(tmp_path), "near")):
         storage.write(f"{base}/in/a.csv", content)
         storage.write(f"{base}/in/below/b.csv", content)
-        tfpipe.shard(spec, f"{base}/shards", data_dir=base)
-    for name, expected in support.contents(tmp_path / "shards").items():
-        assert storage.read(f"{remote}/shards/{name}") == expected
-    assert tfpipe.verify(f"{remote}/shards") == []
+        tfpipe.shard(spec, tmp_path / name, data_dir=base)
+    assert support.contents(tmp_path / "far") == support.contents(tmp_path / "near")
+    with pytest.raises(UserError, match="could not be loaded: TensorFlow reads only"):
+        tfpipe.shard(spec, f"{remote}/shards", data_dir=remote)
+    with pytest.raises(UserError, match="TensorFlow reads only"):
+        tfpipe.load(f"{remote}/shards")
 
 
 def test_converting_imports_no_framework(reviews, tmp_path):

@@ -1,6 +1,5 @@
 """Each loader promise, over random sizes, shares, shard counts, host counts and start steps."""
 
-import shutil
 from collections import Counter
 
 import numpy as np
@@ -185,18 +184,6 @@ def test_a_damaged_shard_is_named(tmp_path, compression):
         if damaged is not flipped:
             with pytest.raises(tfpipe.UserError, match=path.name):
                 tfpipe.load(shards)
-
-
-def test_shards_load_from_a_tensorflow_file_system(tmp_path):
-    shards, _ = make(tmp_path, [0, 0, 1] * 100, shard_size="10kB")
-    remote = f"ram://{tmp_path.name}"
-    for name, content in support.contents(shards).items():
-        tf.io.write_file(f"{remote}/{name}", content)
-    expected = batches_of(shards, batch_size=8, balance="y")
-    shutil.rmtree(shards)
-    tf.nest.map_structure(
-        np.testing.assert_array_equal, batches_of(remote, batch_size=8, balance="y"), expected
-    )
 
 
 def test_loading_imports_neither_transformers_nor_the_trainer(reviews):

@@ -76,11 +76,12 @@ def test_a_checkpoint_is_synced_before_the_earlier_one_goes(tmp_path, monkeypatc
 
     def note(path):
         assert (tmp_path / "update-1.npz").exists()
-        synced.append(os.path.basename(path))
+        synced.append(os.path.basename(path).lstrip(".")[:11])
 
     monkeypatch.setattr(storage, "sync", note)
+    monkeypatch.setattr(storage.files, "sync", note)
     checkpoints.save(str(tmp_path), [], "update-2", {})
-    assert synced == ["update-2.npz", tmp_path.name, ".latest.json.partial", tmp_path.name]
+    assert synced == ["update-2.np", tmp_path.name[:11], "latest.json", tmp_path.name[:11]]
     assert sorted(os.listdir(tmp_path)) == ["latest.json", "update-2.npz"]
 
 
@@ -105,9 +106,13 @@ def test_an_interrupted_export_leaves_nothing_and_can_be_repeated(trained, tmp_p
     def die(*_):
         raise KeyboardInterrupt
 
-    for owner, name, left in ((exporting, "read_bundle", []), (os, "replace", ["out"])):
+    def move_or_die(source, target, replace=os.replace):
+        return die() if target == str(tmp_path / "out" / "config.json") else replace(source, target)
+
+    cases = ((exporting, "read_bundle", die, []), (os, "replace", move_or_die, ["out"]))
+    for owner, name, action, left in cases:
         with monkeypatch.context() as patch:
-            patch.setattr(owner, name, die)
+            patch.setattr(owner, name, action)
             with pytest.raises(KeyboardInterrupt):
                 tfpipe.export(trained, tmp_path / "out", format="transformers")
         assert os.listdir(tmp_path) == left

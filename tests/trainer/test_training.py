@@ -184,14 +184,6 @@ def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
     assert not (tmp_path / "run" / "metrics.json").exists()
 
 
-def test_a_run_lives_on_a_tensorflow_file_system(reviews, tiny_bert, tmp_path):
-    run = f"ram://{tmp_path.name}/run"
-    metrics = tfpipe.train(
-        reviews / "shards", run, model=tiny_bert, target="toxic", steps=2, checkpoint_steps=1
-    )
-    assert tfpipe.evaluate(run, reviews / "shards") == metrics["validation"]
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from tfpipe import options, ragged, storage
 from tfpipe.arguments import checked
 from tfpipe.converter import workspace
-from tfpipe.converter.building import Settings
 from tfpipe.converter.conversion import convert
 from tfpipe.converter.inputs import inputs_of
 from tfpipe.converter.readers import tfrecord
+from tfpipe.converter.settings import Settings
 from tfpipe.errors import UserError
 from tfpipe.features.cells import flags
 from tfpipe.shards.manifest import Manifest
@@ -45,6 +45,7 @@ def adopt(
     """
     folder = storage.absolute(output)
     patterns = [files] if isinstance(files, str | os.PathLike) else list(files)
+    workspace.check_is_loadable(folder)
     current = workspace.current_manifest(folder)
     description: dict[str, Any] = {"splits": {}}
     if current and current.adopted:

@@ -3,56 +3,31 @@
 import base64
 import itertools
 import json
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from tqdm import tqdm
 
-from tfpipe import parallel, storage
-from tfpipe.converter import writing
-from tfpipe.converter.encoding import Summary, encode_chunk, keys_path
+from tfpipe import parallel, ragged, storage
+from tfpipe.converter import shuffling, writing
+from tfpipe.converter.encoding import Summary, encode_chunk, entries_name, keys_name
 from tfpipe.converter.labelling import settle
 from tfpipe.converter.layout import Rows, is_well_mixed, lay_out, read_splits
+from tfpipe.converter.placing import Late, Placement, place_rows
+from tfpipe.converter.settings import Settings
+from tfpipe.converter.shuffling import Spots
 from tfpipe.converter.sources import Chunk, chunks_of
 from tfpipe.converter.workspace import Workspace
-from tfpipe.errors import UserError, brief, check_choice
+from tfpipe.converter.writing import Written
+from tfpipe.errors import UserError
 from tfpipe.features import notation
 from tfpipe.features.base import Places
 from tfpipe.shards.manifest import SKIPPED, File, Manifest, gaps_file, keys_file, used_ids_file
 from tfpipe.spec import Spec
 
-DEFAULT_SHARD_SIZE = "128MB"
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-_MAX_SHARDS = 100_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    shard_size: float | str = DEFAULT_SHARD_SIZE
-    compression: str | None = None
-    on_error: str = "fail"
-    workers: int | None = None
-    engine: str = "local"
-    adopting: bool = False
-    refusal: str = ""
-    """If given, shards that are not current are an error with this message."""
-
-    def __post_init__(self) -> None:
-        check_choice("compression", self.compression or "none", ("gzip", "none"))
-        check_choice("on-error policy", self.on_error, ("fail", "skip"))
-        found = re.fullmatch(
-            r"(\d{1,15}(?:\.\d*)?)\s*([kmg]i?)?b?", str(self.shard_size).strip().lower()
-        )
-        if not found or (size := int(float(found[1]) * _UNITS[found[2] or ""])) < 1:
-            raise UserError(f"The shard size {brief(self.shard_size)} is not a size such as 128MB.")
-        object.__setattr__(self, "shard_size", min(size, 2**62))
-
-    @property
-    def gzip(self) -> bool:
-        return self.compression == "gzip"
+Stored = tuple[Placement, list[Written]]
 
 
 @dataclass(frozen=True)
@@ -64,6 +39,7 @@ class Job:
     run: parallel.Run
     assets: dict[str, bytes]
     sources: dict[str, File]
+    catalog: storage.Catalog
 
     def may_stay_in_place(self) -> bool:
         """Whether adopted files might serve as shards as they are."""
@@ -71,6 +47,7 @@ class Job:
         return (
             self.settings.adopting
             and not (self.settings.gzip or self.spec.holdout)
+            and all(storage.is_streamable(file.path) for file in self.sources.values())
             and not any(source.rename or source.derive or source.constants for source in sources)
             # The loader takes a label from the index, but a multilabel from the record.
             and all(feature.kind != "multilabel" for feature in self.spec.features.values())
@@ -97,13 +74,14 @@ class Job:
         if in_place and not all(map(is_well_mixed, rows_by_split.values())):
             return None
 
+        if in_place:
+            stored = {split: self._reference(rows, chunks) for split, rows in rows_by_split.items()}
+        else:
+            stored = self._write(rows_by_split, work, len(chunks))
         splits = {}
         for split, rows in rows_by_split.items():
-            placement = (
-                self._reference(split, rows, chunks) if in_place else self._write(split, rows, work)
-            )
-            cells = rows.cells()
-            indexes, stamp = writing.write_indexes(split, rows, cells, placement, staged)
+            placement, written = stored.pop(split)
+            indexes, stamp = writing.write_indexes(split, rows, placement, written, staged)
             files += indexes
             for name, keys in rows.row_keys(spec, "content", "numbers").items():
                 files.append(
@@ -112,12 +90,14 @@ class Job:
             # A holdout's parts have no order in common with the source.
             if not (split == "train" and spec.holdout) and (gaps := _gaps(split, chunks)):
                 files.append(writing.write_file(staged, gaps_file(split), gaps))
+            rare_rows = placement.row_ids[np.concatenate(placement.rare)]
             splits[split] = rows.describe(
-                cells,
-                placement.shards,
-                int(placement.sizes.sum()),
-                stamp,
-                labelling.unlabelled.get(split, []),
+                shards=[each.shard for each in written],
+                rare_files=[each.rare for each in written if each.rare],
+                rare_cells=np.flatnonzero(np.bincount(rows.cells[rare_rows])).tolist(),
+                record_bytes=int(placement.sizes.sum()),
+                stamp=stamp,
+                unlabelled=labelling.unlabelled.get(split, []),
             )
         for name, bitmap in _used_ids(chunks).items():
             files.append(writing.write_file(staged, used_ids_file(spec, name), [bitmap]))
@@ -143,9 +123,10 @@ class Job:
         """`unlabelled` is None until the labels are settled."""
         places = Places(data=self.base, assets=self.space.staged)
         bare = replace(spec, splits={})  # A DataFrame must not travel with every task.
+        finished = storage.files_in(work, recursive=False)
 
         def task(number: int, chunk: Chunk) -> parallel.Task:
-            if storage.exists(keys_path(work, number)):
+            if keys_name(number) in finished:
                 return partial(Summary.read, work, number)
             lacking = (unlabelled or {}).get(chunk.split, [])
             chunk = replace(chunk, features=[f for f in chunk.features if f.name not in lacking])
@@ -154,7 +135,8 @@ class Job:
 
         chunks = []
         with tqdm(desc="encoding", unit=" rows", unit_scale=True, disable=None, leave=False) as bar:
-            for chunk in self.run(itertools.starmap(task, enumerate(chunks_of(spec, self.base)))):
+            numbered = enumerate(chunks_of(spec, self.base, self.catalog))
+            for chunk in self.run(itertools.starmap(task, numbered)):
                 if chunk.problems and self.settings.on_error == "fail":
                     place, reason = chunk.problems[0]
                     raise UserError(f"{chunk.origin}, {place}: {reason}")
@@ -164,24 +146,58 @@ class Job:
                 chunks.append(chunk)
         return chunks
 
-    def _write(self, split: str, rows: Rows, work: str) -> writing.Placement:
-        shard_bytes = max(
-            int(self.settings.shard_size), int(rows.keys["size"].sum()) // _MAX_SHARDS
+    def _write(self, splits: dict[str, Rows], work: str, chunks: int) -> dict[str, Stored]:
+        """All splits together, since a holdout shares its chunks with the training rows."""
+        settings, finished = self.settings, storage.files_in(work, recursive=False)
+        share = 0 if settings.gzip else settings.rare_share
+        placed = {
+            n: place_rows(rows, int(settings.shard_size), share) for n, rows in splits.items()
+        }
+        where = (
+            np.concatenate([splits[n].keys[key][each.row_ids] for n, each in placed.items()])
+            for key in ("chunk", "start", "size")
         )
-        return writing.write_shards(
-            split, rows, work, self.space.staged, shard_bytes, self.settings.gzip, self.run
-        )
+        spots = Spots(work, np.array(list(map(entries_name, range(chunks)))), *where)
+        bounds = ragged.offsets_of(np.concatenate([np.diff(p.bounds) for p in placed.values()]))
+        spots = shuffling.gather(spots, bounds, finished, self.run)
 
-    def _reference(self, split: str, rows: Rows, chunks: list[Summary]) -> writing.Placement:
-        firsts = np.flatnonzero(rows.keys["start"] == 0)
-        counts = np.diff(firsts, append=len(rows)).tolist()
-        shards = [
-            replace(self.sources[chunks[rows.keys["chunk"][first]].origin], records=count)
-            for first, count in zip(firsts, counts, strict=True)
+        def tasks() -> Iterator[parallel.Task]:
+            among_all = itertools.starmap(slice, itertools.pairwise(bounds))
+            for split, placement in placed.items():
+                late, count = Late(splits[split]), len(placement.rare)
+                for number, (first, end) in enumerate(itertools.pairwise(placement.bounds)):
+                    name = f"{split}-{number:05d}-of-{count:05d}.tfrecord{'.gz' * settings.gzip}"
+                    own = next(among_all)
+                    if writing.receipt_name(name) in finished:
+                        yield partial(writing.read_receipt, work, name)
+                        continue
+                    yield partial(
+                        writing.write_shard,
+                        self.space.staged,
+                        name,
+                        f"{split}.rare-{number:05d}",
+                        spots.take(own),
+                        late.entries(placement.row_ids[first:end]),
+                        placement.rare[number] - first,
+                    )
+
+        written = iter(list(self.run(tasks())))
+        return {n: (each, [next(written) for _ in each.rare]) for n, each in placed.items()}
+
+    def _reference(self, rows: Rows, chunks: list[Summary]) -> Stored:
+        bounds = np.append(np.flatnonzero(rows.keys["start"] == 0), len(rows))
+        written = [
+            Written(
+                replace(
+                    self.sources[chunks[rows.keys["chunk"][first]].origin], records=end - first
+                ),
+                None,
+                rows.keys["check"][first:end],
+            )
+            for first, end in itertools.pairwise(bounds.tolist())
         ]
-        return writing.Placement(
-            shards, np.arange(len(rows)), rows.keys["size"], rows.keys["check"]
-        )
+        rare = [np.zeros(0, np.int64)] * len(written)
+        return Placement(np.arange(len(rows)), rows.keys["size"], bounds, rare), written
 
 
 def _check_notation(chunks: list[Summary]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pyarrow as pa
@@ -10,8 +11,9 @@ import tfpipe
 from tfpipe import hashing, parallel, storage
 from tfpipe.arguments import checked
 from tfpipe.converter import workspace
-from tfpipe.converter.building import DEFAULT_SHARD_SIZE, Job, Settings
+from tfpipe.converter.building import Job
 from tfpipe.converter.inputs import inputs_of
+from tfpipe.converter.settings import DEFAULT_SHARD_SIZE, Settings
 from tfpipe.converter.sources import chunks_of, first_block
 from tfpipe.converter.workspace import Workspace
 from tfpipe.errors import UserError, plain_disk_errors
@@ -21,8 +23,12 @@ from tfpipe.features.numeric import Array
 from tfpipe.features.picture import Picture
 from tfpipe.features.string import String
 from tfpipe.features.text import Text
+from tfpipe.scratch import scratch_folder
 from tfpipe.shards.manifest import File, Manifest
 from tfpipe.spec import Spec, SpecLike, parse_spec, read_description
+
+# With less input, work files in a bucket would cost more time than a kill could lose.
+WORKS_LOCALLY_BYTES = 32 << 20
 
 
 @checked
@@ -33,6 +39,7 @@ def shard(
     data_dir: storage.PathLike | None = None,
     shard_size: float | str = DEFAULT_SHARD_SIZE,
     compression: str | None = None,
+    rare_share: float | None = None,
     on_error: str = "fail",
     workers: int | None = None,
     engine: str = "local",
@@ -44,6 +51,7 @@ def shard(
     settings = Settings(
         shard_size=shard_size,
         compression=compression,
+        rare_share=rare_share,
         on_error=on_error,
         workers=workers,
         engine=engine,
@@ -54,6 +62,7 @@ def shard(
 
 
 def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
+    workspace.check_is_loadable(folder)
     files = {
         each.name: each.file
         for sources in spec.splits.values()
@@ -68,7 +77,7 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
         assets |= needed
     spec = replace(spec, features=features)
 
-    with plain_disk_errors(folder), workspace.claim(folder):
+    with plain_disk_errors(folder), workspace.claim(folder) as check_is_held, ExitStack() as stack:
         current = workspace.current_manifest(folder)
         if current and current.adopted != settings.adopting:
             verb = "adopt" if current.adopted else "shard"
@@ -77,11 +86,13 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
             )
         # Only adopted files are listed in a manifest, and so need the slower hash.
         digest_of = storage.sha256 if settings.adopting else _quick_digest
+        catalog, paths = storage.Catalog(), list(files.values())
+        digests = storage.at_once(digest_of, paths, next(iter(paths), ""))
         sources = {
-            name: File(path=path, bytes=storage.info(path).size, sha256=digest_of(path))
-            for name, path in files.items()
+            name: File(path=files[name], bytes=size or 0, sha256=digest)
+            for name, size, digest in zip(files, catalog.sizes(paths), digests, strict=True)
         }
-        fingerprint, input_bytes = _fingerprint(spec, base, sources, settings)
+        fingerprint, input_bytes = _fingerprint(spec, base, sources, settings, catalog)
         space = Workspace(folder, fingerprint)
         may_stand = current and (settings.on_error == "skip" or not current.skipped_rows)
         if current and may_stand and space.is_done(current):
@@ -90,13 +101,17 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
         if settings.refusal:
             raise UserError(settings.refusal)
         space.drop_other_work()
+        is_small = input_bytes < WORKS_LOCALLY_BYTES and settings.engine == "local"
+        if is_small and storage.is_remote(folder) and not current:
+            space = replace(space, scratch=stack.enter_context(scratch_folder(None)))
         if not any(isinstance(each, Text | Picture) for each in spec.features.values()):
             input_bytes = int(input_bytes * parallel.LIGHT_WORK)
         with parallel.start(settings.engine, settings.workers, input_bytes) as run:
-            job = Job(spec, base, space, settings, run, assets, sources)
+            job = Job(spec, base, space, settings, run, assets, sources, catalog)
             manifest = (job.may_stay_in_place() and job.build(True)) or job.build(False)
         assert manifest is not None
-        space.publish(manifest)
+        check_is_held()
+        space.publish(manifest, current)
         return manifest
 
 
@@ -124,22 +139,22 @@ def _kept_columns(feature: Feature) -> dict[str, Feature]:
 
 
 def _quick_digest(path: str) -> str:
-    with storage.open_file(path) as file:
-        hashes = [hashing.fingerprints([block]) for block in iter(lambda: file.read(1 << 20), b"")]
+    hashes = [hashing.fingerprints([block]) for block in storage.blocks(path)]
     return hashlib.sha256(b"".join(each.tobytes() for each in hashes)).hexdigest()
 
 
 def _fingerprint(
-    spec: Spec, base: str, sources: dict[str, File], settings: Settings
+    spec: Spec, base: str, sources: dict[str, File], settings: Settings, catalog: storage.Catalog
 ) -> tuple[str, int]:
     """A digest of all that the output depends on, and the size of the input."""
     contents = [(name, file.sha256) for name, file in sources.items()]
-    described = [tfpipe.__version__, spec.to_dict(), settings.shard_size, settings.gzip, contents]
+    layout = [settings.shard_size, settings.gzip, settings.rare_share]
+    described = [tfpipe.__version__, spec.to_dict(), layout, contents]
     digest = hashlib.sha256(json.dumps(described).encode())
     size = sum(file.bytes for file in sources.values())
     all_files = all(source.files for each in spec.splits.values() for source in each)
     if not all_files or any(feature.reads_files for feature in spec.features.values()):
-        for chunk in chunks_of(spec, base):
+        for chunk in chunks_of(spec, base, catalog):
             digest.update(chunk.file_stamps.tobytes())
             size += int(chunk.file_stamps[:, 0].sum())
             if chunk.origin not in sources:

@@ -1,7 +1,7 @@
 """The first kind of task: encode one chunk of rows, and leave two files in the work folder.
 
 `N.bin` holds each row's Example entries, in shuffled order, so that any shard's rows from this
-chunk are one range of it. `N.keys` holds what the layout needs of each row, in source order.
+chunk lie close together. `N.keys` holds what the layout needs of each row, in source order.
 """
 
 import base64
@@ -57,21 +57,23 @@ class Summary:
 
     @classmethod
     def read(cls, work: str, number: int) -> Self:
-        with storage.open_file(keys_path(work, number)) as file:
-            return cls(**json.loads(pa.ipc.open_file(file).schema.metadata[b"summary"]))
+        return cls(**json.loads(_open_keys(work, number).schema.metadata[b"summary"]))
 
 
-def keys_path(work: str, number: int) -> str:
-    return storage.join(work, f"{number}.keys")
+def keys_name(number: int) -> str:
+    return f"{number}.keys"
 
 
-def entries_path(work: str, number: int) -> str:
-    return storage.join(work, f"{number}.bin")
+def entries_name(number: int) -> str:
+    return f"{number}.bin"
+
+
+def _open_keys(work: str, number: int) -> pa.ipc.RecordBatchFileReader:
+    return pa.ipc.open_file(storage.read(storage.join(work, keys_name(number))))
 
 
 def read_keys(work: str, number: int) -> pa.Table:
-    with storage.open_file(keys_path(work, number)) as file:
-        return pa.ipc.open_file(file).read_all().replace_schema_metadata()
+    return _open_keys(work, number).read_all().replace_schema_metadata()
 
 
 def encode_chunk(
@@ -118,7 +120,7 @@ def encode_chunk(
     table = pa.table(keys).take(kept)
 
     if not in_place:
-        table = _store_entries(entries_path(work, number), fields, table, kept)
+        table = _store_entries(storage.join(work, entries_name(number)), fields, table, kept)
     elif block.extents is not None:
         table = table.append_column("start", [block.extents[kept, 0]])
         table = table.append_column("size", [block.extents[kept, 1].astype(np.int32)])
@@ -159,7 +161,7 @@ def encode_chunk(
     )
     table = table.replace_schema_metadata({"summary": json.dumps(vars(summary))})
     with (
-        storage.create(keys_path(work, number)) as file,
+        storage.create(storage.join(work, keys_name(number))) as file,
         pa.ipc.new_file(file, table.schema) as ipc,
     ):
         ipc.write_table(table)

@@ -2,12 +2,13 @@
 
 import itertools
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import hashing, ragged
+from tfpipe import hashing, ragged, storage
 from tfpipe.converter import partition
 from tfpipe.converter.encoding import Summary, read_keys
 from tfpipe.converter.grouping import Groups, find_groups
@@ -16,7 +17,7 @@ from tfpipe.converter.partition import Strata
 from tfpipe.errors import UserError
 from tfpipe.features.classes import Categorical
 from tfpipe.shards import index
-from tfpipe.shards.manifest import File, Split
+from tfpipe.shards.manifest import Split
 from tfpipe.spec import Partition, Spec
 
 _GIVEN_FOLDS = "given:fold"
@@ -71,6 +72,7 @@ class Rows:
     def folds(self) -> np.ndarray:
         return self.keys.get("fold", np.zeros(len(self), np.int8))
 
+    @cached_property
     def cells(self) -> np.ndarray:
         strata = [each.strata() for each in self.labels.values()]
         return partition.combine([*strata, self.folds()], len(self)).astype(np.int32)
@@ -93,14 +95,9 @@ class Rows:
         )
         return [strata[name] for name in part.stratify], groups
 
-    def describe(
-        self,
-        cells: np.ndarray,
-        shards: list[File],
-        record_bytes: int,
-        stamp: str,
-        unlabelled: list[str],
-    ) -> Split:
+    def describe(self, **stored: Any) -> Split:
+        """`stored` are the fields that only the files can tell."""
+        cells = self.cells
         example_of_cell = np.zeros(cells.max() + 1, np.int64)
         example_of_cell[cells] = np.arange(len(self))
         histogram = np.bincount(self.keys["length"])
@@ -110,9 +107,7 @@ class Rows:
             tallies.setdefault(feature, {})[tally] = int(self.keys[key].sum())
         return Split(
             rows=len(self),
-            record_bytes=record_bytes,
             features=self.features,
-            shards=shards,
             class_counts={name: each.class_counts().tolist() for name, each in self.labels.items()},
             cell_counts=np.bincount(cells).tolist(),
             cell_strata={
@@ -122,8 +117,7 @@ class Rows:
             lengths=np.flatnonzero(histogram).tolist(),
             length_counts=histogram[histogram > 0].tolist(),
             tallies=tallies,
-            stamp=stamp,
-            unlabelled=unlabelled,
+            **stored,
         )
 
 
@@ -157,7 +151,9 @@ def _read_split(work: str, split: str, chunks: list[Summary]) -> tuple[Rows, dic
         raise UserError(
             f"Split {split!r} has {sum(sizes):,} usable rows; it needs 1 to {index.MAX_ROWS:,}."
         )
-    table = pa.concat_tables(read_keys(work, chunk.number) for chunk in chunks)
+    table = pa.concat_tables(
+        storage.at_once(lambda chunk: read_keys(work, chunk.number), chunks, work)
+    )
     keys = {"chunk": np.repeat(np.array([chunk.number for chunk in chunks], np.int32), sizes)}
     choices = {}
     for name in table.column_names:

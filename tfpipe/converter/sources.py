@@ -65,7 +65,7 @@ def _no_rows(names: list[str]) -> UserError:
     return UserError(f"{names[0]}: it is empty, or has no rows below its header{others}.")
 
 
-def chunks_of(spec: Spec, base: str) -> Iterator[Chunk]:
+def chunks_of(spec: Spec, base: str, catalog: storage.Catalog) -> Iterator[Chunk]:
     for split, sources in spec.splits.items():
         dividers = _dividing_columns(spec) if split == "train" else {}
         needed = [*(name for each in spec.features.values() for name in each.columns), *dividers]
@@ -83,7 +83,7 @@ def chunks_of(spec: Spec, base: str) -> Iterator[Chunk]:
                             () if source.train_only else dividers.keys() - block.columns.keys()
                         ):
                             raise _no_column(name, dividers[name], block)
-                    for part, stamps in _by_file_size(block, features or [], base):
+                    for part, stamps in _by_file_size(block, features or [], base, catalog):
                         yield Chunk(split, each.name, source, first, part, features or [], stamps)
                         first += len(part.numbers)
         if is_empty:
@@ -179,7 +179,7 @@ def _features_in(
 
 
 def _by_file_size(
-    block: Block, features: list[Feature], base: str
+    block: Block, features: list[Feature], base: str, catalog: storage.Catalog
 ) -> Iterator[tuple[Block, np.ndarray]]:
     """Rows that name files are small but their work is not, so such blocks are cut again."""
     rows = len(block.numbers)
@@ -189,9 +189,9 @@ def _by_file_size(
         yield block, stamps
         return
     for name in names:
-        for row, cell in enumerate(file_cells(Column(name, block.columns[name], {}))):
-            if (path := path_in(cell, base)) and (info := storage.info(path)).is_file:
-                stamps[row] += info.size, info.mtime_ns or 0
+        paths = [path_in(cell, base) for cell in file_cells(Column(name, block.columns[name], {}))]
+        found = iter(catalog.stamps(list(filter(None, paths))))
+        stamps += [(path and next(found)) or (0, 0) for path in paths]
     load = np.maximum(stamps[:, 0], _FILE_BYTES_PER_CHUNK // _FILES_PER_CHUNK)
     cuts = np.flatnonzero(np.diff((np.cumsum(load) - load) // _FILE_BYTES_PER_CHUNK)) + 1
     # A row that is left out goes with the part that holds the row before it.

@@ -16,7 +16,7 @@ from tfpipe.features import notation
 MAX_CELL_BYTES = 16 << 20
 TOO_LARGE = f"is over the limit of {MAX_CELL_BYTES >> 20} MB for one cell"
 
-NO_NUMBER = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n")
+NO_NUMBER = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", ".")
 
 _NUMBER = r"^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _MIXED = pa.struct({"one": pa.large_string(), "printed": pa.large_string()})

@@ -37,7 +37,7 @@ def as_number(value: str) -> str:
 
 def is_gap(value: str) -> bool:
     """Whether it stands for no value, unless it is known to be a class."""
-    return value in _GAPS or value.lower() in (*NO_NUMBER, "?", "-", ".", "-1", "-1.0")
+    return value in _GAPS or value.lower() in (*NO_NUMBER, "-", "-1", "-1.0")
 
 
 def _spelling(values: Collection[str]) -> Callable[[str], str]:

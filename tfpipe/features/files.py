@@ -63,11 +63,23 @@ def file_cells(column: Column) -> list[bytes]:
 
 def read_each(column: Column, data: str, use: Callable[[bytes], T], blank: T) -> Iterator[T]:
     """What `use` makes of each cell's file. A row that is rejected gets `blank`."""
-    for row, cell in enumerate(file_cells(column)):
+    cells = file_cells(column)
+
+    def fetch(cell: bytes) -> bytes | Unusable:
         try:
-            yield use(_content(cell, data))
+            return _content(cell, data)
         except Unusable as reason:
-            column.reject([row], f"which {reason}.", _MAX_PATH_BYTES if path_in(cell, data) else 60)
+            return reason
+
+    place = (cells and path_in(cells[0], data)) or data
+    for row, content in enumerate(storage.at_once(fetch, cells, place)):
+        try:
+            if isinstance(content, Unusable):
+                raise content
+            yield use(content)
+        except Unusable as reason:
+            shown = _MAX_PATH_BYTES if path_in(cells[row], data) else 60
+            column.reject([row], f"which {reason}.", shown)
             yield blank
 
 
@@ -82,11 +94,15 @@ def _content(cell: bytes, data: str) -> bytes:
             except ValueError:
                 raise Unusable("is base 64 that is cut short") from None
         return cell
-    info = storage.info(path)
-    if not info.is_file:
+    missing = Unusable(f"names no file (looked for {path!r})")
+    if not (storage.is_remote(path) or os.path.isfile(path)):
         if os.path.islink(path):
             raise Unusable(f"is a link to {os.readlink(path)!r}, where there is no file")
-        raise Unusable(f"names no file (looked for {path!r})")
-    if info.size > MAX_FILE_BYTES:
+        raise missing
+    try:
+        content = storage.read(path, MAX_FILE_BYTES)
+    except FileNotFoundError:
+        raise missing from None
+    if len(content) > MAX_FILE_BYTES:
         raise Unusable(f"is over the limit of {MAX_FILE_BYTES >> 20} MB for one file")
-    return storage.read(path)
+    return content

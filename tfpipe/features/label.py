@@ -10,7 +10,7 @@ from tfpipe import ragged
 from tfpipe.errors import UserError
 from tfpipe.features.base import Decoding, Encoded, Places
 from tfpipe.features.cells import Column
-from tfpipe.features.classes import Categorical
+from tfpipe.features.classes import Categorical, as_number
 
 
 def reaches(column: Column, threshold: float) -> tuple[np.ndarray, np.ndarray]:
@@ -48,7 +48,14 @@ class Label(Categorical):
             coded = self.words(columns[0]).dictionary_encode()
             values, codes = coded.dictionary.to_pylist(), coded.indices.to_numpy()
             if self.other is not None:
-                known = [self.other if n < 0 else self.names[n] for n in self.number_of(values)]
+                # No error would tell that `1.0` is not the class `1`.
+                numbers = zip(
+                    self.number_of(values),
+                    self.number_of(list(map(as_number, values))),
+                    strict=True,
+                )
+                found = (exact if exact >= 0 else plain for exact, plain in numbers)
+                known = [self.other if n < 0 else self.names[n] for n in found]
                 return Encoded(choices=pa.array(known).take(codes).dictionary_encode())
             self.check(columns[0], values, codes)
             return Encoded(choices=coded)

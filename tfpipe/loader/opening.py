@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
@@ -11,8 +10,8 @@ from typing import Self
 import tensorflow as tf
 
 from tfpipe import storage
-from tfpipe.errors import UserError, plain_disk_errors
-from tfpipe.loader.reading import UNREADABLE, read_file
+from tfpipe.errors import UserError
+from tfpipe.loader.reading import UNREADABLE
 from tfpipe.shards.manifest import MANIFEST, File, Manifest
 from tfpipe.shards.verification import size_problem
 
@@ -25,13 +24,12 @@ class Shards:
 
     @classmethod
     def open(cls, shards: storage.PathLike) -> Self:
-        folder, seen = storage.absolute(shards), []
-
-        def read(path: str) -> bytes:
-            seen.append(read_file(path))
-            return seen[0]
-
-        return cls(folder, Manifest.read(folder, read), seen[0])
+        if not storage.is_streamable(folder := storage.absolute(shards)):
+            raise UserError(
+                f"TensorFlow reads only disks and gs://. Copy {folder} to one of those."
+            )
+        content = Manifest.read_bytes(folder)
+        return cls(folder, Manifest.parse(content, storage.join(folder, MANIFEST)), content)
 
     def path(self, name: str) -> str:
         return storage.join(self.folder, name)
@@ -39,14 +37,14 @@ class Shards:
     def read(self, name: str) -> bytes:
         """One of the manifest's `files`."""
         with suppress(FileNotFoundError):
-            content, file = read_file(self.path(name)), self.manifest.file(name)
+            content, file = storage.read(self.path(name)), self.manifest.file(name)
             if file and hashlib.sha256(content).hexdigest() == file.sha256:
                 return content
         raise self.blame(self.path(name))
 
     def check_unchanged(self) -> None:
         with suppress(FileNotFoundError):
-            if read_file(self.path(MANIFEST)) == self.manifest_bytes:
+            if storage.read(self.path(MANIFEST)) == self.manifest_bytes:
                 return
         raise UserError(
             f"The shards in {self.folder} were converted again, or removed, while they were being "
@@ -69,29 +67,17 @@ class Shards:
     def blame(self, path: str) -> Exception:
         """The reason why a file did not read as the manifest describes it."""
         self.check_unchanged()
-        if not tf.io.gfile.exists(path):
+        if not storage.exists(path):
             return UserError(f"{path} is missing. Restore it, or convert the data again.")
-        digest = hashlib.sha256()
-        with plain_disk_errors(path), tf.io.gfile.GFile(path, "rb") as stream:
-            while block := stream.read(1 << 22):
-                digest.update(block)
         listed = {self.path(file.path): file.sha256 for file in self.manifest.all_files()}
-        if listed.get(path) == digest.hexdigest():
+        if listed.get(path) == storage.sha256(path):
             return OSError(f"A read of {path} failed, though the file is whole. Try again.")
         return UserError(f"This file is damaged, or was replaced (see `tfpipe verify`): {path}")
 
     def check_sizes(self, files: list[File]) -> None:
         """A missing or cut file would otherwise show only when the stream reaches it."""
-
-        def problem(file: File) -> str | None:
-            path = self.path(file.path)
-            try:
-                with plain_disk_errors(path):
-                    return size_problem(path, tf.io.gfile.stat(path).length, file)
-            except tf.errors.NotFoundError:
-                return size_problem(path, None, file)
-
-        with ThreadPoolExecutor(32) as pool:
-            if found := next(filter(None, pool.map(problem, files)), None):
-                self.check_unchanged()
-                raise UserError(f"{found} Restore it, or convert the data again.")
+        paths = [self.path(file.path) for file in files]
+        problems = map(size_problem, paths, storage.Catalog().sizes(paths), files)
+        if found := next(filter(None, problems), None):
+            self.check_unchanged()
+            raise UserError(f"{found} Restore it, or convert the data again.")

@@ -1,7 +1,5 @@
 """Given where records lie, read them: in runs where they are close, by seeking where not."""
 
-import errno
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -30,17 +28,6 @@ UNREADABLE = (
 def plain(function: F) -> F:
     """Skips AutoGraph, whose source rewriting would double the wait for the first batch."""
     return tf.autograph.experimental.do_not_convert(function)
-
-
-def read_file(path: str) -> bytes:
-    """Through TensorFlow's file systems, as the records will be."""
-    try:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            return file.read()
-    except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path) from None
-    except tf.errors.OpError as error:
-        raise OSError(f"Cannot read {path}: {error.message}") from None
 
 
 def read_records(

@@ -37,7 +37,7 @@ class Selection:
             check_choice("fold", str(fold), list(map(str, range(given.count))))
             check_choice("split for a fold", split, ("train", "validation"))
             cells = folds == fold if split == "validation" else given.in_training(folds, fold)
-        shards.check_sizes(shards.manifest.splits[name].shards)
+        shards.check_sizes(shards.manifest.splits[name].record_files)
         return cls(shards, name, cells)
 
     @property
@@ -59,7 +59,7 @@ class Selection:
         return Index(
             path=self.shards.path(index.file_name(self.name, by_cell)),
             pages=self.split.pages,
-            shard_paths=[self.shards.path(file.path) for file in self.split.shards],
+            shard_paths=[self.shards.path(file.path) for file in self.split.record_files],
             gzip=bool(self.manifest.compression),
             manifest_path=self.shards.path(MANIFEST),
             manifest_fingerprint=hashing.fingerprints([self.shards.manifest_bytes]).tobytes(),

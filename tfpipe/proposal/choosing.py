@@ -10,14 +10,15 @@ from tfpipe import options, storage
 from tfpipe.converter.readers.block import find_columns
 from tfpipe.converter.readers.folder import TEXT_TYPES, data_files
 from tfpipe.errors import MissingOptions, UserError, listing, suggest
-from tfpipe.features.files import names_files
 from tfpipe.proposal import pretrained
-from tfpipe.proposal.columns import LABEL_WORDS, PICTURE_TYPES, Profile, words_in
+from tfpipe.proposal.columns import LABEL_WORDS, PICTURE_TYPES, Profile
+from tfpipe.proposal.named_files import locate
 from tfpipe.proposal.sampling import sample_of
 from tfpipe.spec import RESERVED_NAMES, Source
 
 _MOST_HELD_OUT = 20_000
 _FILES_TRIED = 300
+_NO_CLASS_FOLDERS = {"unsup", "unlabeled", "unlabelled"}
 # Shorter text, such as a passenger's name, does not outweigh a table's other columns.
 _TELLING_TEXT_BYTES = 40
 
@@ -85,6 +86,7 @@ class Proposal:
         if suffix in PICTURE_TYPES:
             self.add_picture(column, suffix == ".dcm")
             return
+        tried = [path for path in tried if storage.exists(storage.join(self.base, path))]
         starts = [storage.read(storage.join(self.base, path))[:8000] for path in tried]
         if any(b"\0" in start for start in starts):
             self.add_picture(column, starts[0][128:132] == b"DICM")
@@ -106,6 +108,11 @@ def for_folder(proposal: Proposal, target: str | None) -> None:
         )
     if loose := [name for name in names if "/" not in name]:
         raise UserError(f"{listing(loose, 3)} in {root} lie in no class's folder. Move them.")
+    if no_class := {name.partition("/")[0] for name in names} & _NO_CLASS_FOLDERS:
+        raise UserError(
+            f"{listing(no_class)} in {root} seems to hold files without a class. Move it away, or "
+            "write a spec whose `folder` lists the classes' folders."
+        )
     label = proposal.add(target or "label", {"kind": "label"}, "the target", "folder")
     proposal.add("path", {"kind": "string"}, "passed through to predictions")
     if not proposal.inherit():
@@ -159,7 +166,11 @@ def for_table(proposal: Proposal, target: str | None, inputs: Sequence[str]) -> 
     group = next((each.name for each in profiles.values() if each.is_group), None)
     proposal.hold_out(sample.rows, label, group)
     used = {each.name for each in (*read, *kept)}
-    proposal.unused = [name for name in profiles if name not in used]
+    proposal.unused = [
+        each.name_with_reason("likely another label" * each.betrays(goal))
+        for name, each in profiles.items()
+        if name not in used
+    ]
 
 
 def _find(name: str, columns: list[str]) -> str:
@@ -200,11 +211,13 @@ def _add_inputs(
     tabular = {each.name: found for each in free if (found := each.as_table_input())}
     # A few phrases that recur are a category, unless nothing else is text.
     texts = [each for each in prose if not each.is_category] or prose
+    # Flags do not count: beside text they are mostly further labels.
+    measures = sum(not each.is_flag for each in free if each.name in tabular and each not in texts)
     if is_given:
         texts = [each for each in free if each.is_prose or each.name not in tabular]
-    elif sum(not each.is_flag for each in free if each.name in tabular and each not in texts) > 2:
+    elif measures > 2:
         texts = [each for each in texts if each.mean_length >= _TELLING_TEXT_BYTES] and texts
-    elif not texts:
+    elif not (texts or measures):
         texts = sorted((p for p in free if p.is_text), key=lambda p: -p.mean_length)[:1]
     if texts:
         proposal.add_text(
@@ -213,7 +226,11 @@ def _add_inputs(
         )
         return texts
     if not tabular:
-        raise UserError("No column is text, a picture, a number or a category. Name the --inputs.")
+        unread = ", ".join(each.name_with_reason() for each in candidates[:20]) or "none"
+        raise UserError(
+            f"No column is text, a picture, a number or a category. Besides labels there is: "
+            f"{unread}. Name the --inputs; a key within a key needs a spec, with `column: a.b`."
+        )
     for name, feature in tabular.items():
         proposal.add(name, feature, "the inputs")
     return [each for each in free if each.name in tabular]
@@ -223,7 +240,7 @@ def _add_named_files(
     proposal: Proposal, column: Profile, others: dict[str, dict[str, list]]
 ) -> bool:
     """The cells may be whole paths, or names and ids of files in a folder beside the table."""
-    if not (found := _locate(proposal.base, column.filled, "train")):
+    if not (found := locate(proposal.base, column.filled, "train")):
         return False
     paths = [cell.join(found) for cell in column.filled]
     if found == ("", ""):
@@ -232,34 +249,7 @@ def _add_named_files(
     name = f"{column.name} as a path"
     for split, source in proposal.splits.items():
         cells = list(map(str, others[split][column.name])) if split in others else []
-        place = (cells and _locate(proposal.base, cells, split)) or found
+        place = (cells and locate(proposal.base, cells, split)) or found
         source["derive"] = {name: f"{{{column.name}}}".join(place)}
     proposal.add_files(name, paths)
     return True
-
-
-def _locate(base: str, cells: list[str], split: str) -> tuple[str, str] | None:
-    """What goes before and after a cell to make its file's path."""
-
-    def folders_in(folder: str) -> list[str]:
-        entries = storage.entries(storage.join(base, folder))
-        return [f"{folder}{n}/" for n in entries if not (entries[n].is_file or n.startswith("."))]
-
-    def is_likely(folder: str) -> bool:
-        return any(word.startswith((split[:3], "im", "jp", "png")) for word in words_in(folder))
-
-    tried = cells[:: 1 + len(cells) // 3]
-    suffixes = (
-        [""]
-        if posixpath.splitext(tried[0])[1].lower() in (*PICTURE_TYPES, *TEXT_TYPES)
-        else PICTURE_TYPES
-    )
-    if suffixes == [""] and names_files(tried, base):
-        return "", ""
-    outer = folders_in("")
-    folders = [*outer, *(inner for each in outer if is_likely(each) for inner in folders_in(each))]
-    for folder in sorted([*folders, ""], key=lambda name: split[:3] not in name.lower()):
-        for suffix in suffixes:
-            if names_files([folder + cell + suffix for cell in tried], base):
-                return folder, suffix
-    return None

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe.errors import UserError, listing
+from tfpipe.errors import UserError, brief, listing
 from tfpipe.features.classes import as_number, is_gap
 from tfpipe.features.files import is_content
 from tfpipe.features.multilabel import items_in
@@ -17,13 +17,22 @@ from tfpipe.features.multilabel import items_in
 PICTURE_TYPES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".dcm")
 LABEL_WORDS = {"label", "labels", "target", "class", "y"}
 
-_ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "idx", "index", "key", "unnamed", "names"}
+_ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "idx", "unnamed", "names"}
+# These name a measurement as often as an id, so the values must decide.
+_NUMBERING_WORDS = {"index", "key", "no", "nr", "nbr", "num", "number", "mrn", "code"}
 _GROUP_WORDS = {"patient", "study", "subject", "user", "author", "speaker", "session", "customer"}
 # Written after the label was known, or beside it.
 _TELLTALE_WORDS = {"explanation", "rationale", "justification", "selected", "annotation"}
-_TELLTALE_WORDS |= {"prediction", "predicted", "pred", "gold", "fold", "kfold", "split"}
-_NUMBER = re.compile(r"(?i)[+-]?(\d[\d,.]*|\.\d+)(e[+-]?\d+)?|true|false")
-_DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}\b.{0,25}")
+_TELLTALE_WORDS |= {"prediction", "predicted", "pred", "gold", "fold", "kfold", "split", "parse"}
+_NUMBER = re.compile(r"(?i)[+-]?(\d+([,.]\d{2,3})*?([,.]\d*)?|\.\d+)(e[+-]?\d+)?|true|false")
+_DOTTED = re.compile(r"\d+(\.\d+){3}|\d\d?\.\d\d?\.\d+")  # An IP address, or a date.
+_FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*")
+_DATE = re.compile(
+    r"(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d\d?:\d\d"
+    r"|(\w{3,9},? )?(\d\d? \w{3,9}|\w{3,9} \d\d?),? \d{4})\b(?!\.\d{1,3}$).{0,25}"
+)
+_AMOUNT = re.compile(r"[+-]?[$€£¥] ?[\d,.]+|[+-]?[\d,.]+ ?[%$€£¥]")
+_SERIES = re.compile(r"[\[(]?([+-]?[\d.]+(e[+-]?\d+)?[ ,;]+){3}[\d ,;.e+-]*[\])]?")
 _MOST_CATEGORIES = 100
 _MOST_NUMBERED_CLASSES = 20
 
@@ -63,7 +72,13 @@ class Profile:
 
     @functools.cached_property
     def is_numeric(self) -> bool:
-        return bool(self.counts) and all(map(_NUMBER.fullmatch, self.counts))
+        """A few stray cells do not make it text. The converter then names them."""
+        strays = [c for c in self.counts if not _NUMBER.fullmatch(c) or _DOTTED.fullmatch(c)]
+        is_spread = len(self.counts) > _MOST_NUMBERED_CLASSES
+        return bool(self.counts) and (
+            not strays
+            or (is_spread and 50 * sum(self.counts[c] for c in strays) <= len(self.filled))
+        )
 
     @property
     def is_flag(self) -> bool:
@@ -85,6 +100,10 @@ class Profile:
     def is_named_as_id(self) -> bool:
         words = words_in(self.name)
         is_joined = len(words) == 1 and words[0].removesuffix("id") in _GROUP_WORDS
+        is_numbering = words and words[-1] in _NUMBERING_WORDS
+        if is_numbering and not any(map(_FRACTION.fullmatch, self.counts)):
+            names_person = not _GROUP_WORDS.isdisjoint(words)
+            return names_person or len(self.counts) > 0.9 * len(self.cells)
         return bool({*words[:1], *words[-1:]} & _ID_WORDS) or is_joined
 
     @functools.cached_property
@@ -93,9 +112,11 @@ class Profile:
             return not self.is_prose
         if not (self.is_unique and len(self.cells) >= 20):
             return False
-        if self.is_numeric:  # Row numbers rise.
+        if self.is_numeric:  # Row numbers rise, or leave few numbers out.
             whole = [int(cell) for cell in self.filled if cell.isdecimal()]
-            return len(whole) == len(self.cells) and whole == sorted(whole)
+            return len(whole) == len(self.cells) and (
+                whole == sorted(whole) or max(whole) - min(whole) < 2 * len(whole)
+            )
         return all(re.fullmatch(r"[\w.:/-]*\d[\w.:/-]*", cell, re.ASCII) for cell in self.filled)
 
     @property
@@ -110,16 +131,29 @@ class Profile:
     def is_prose(self) -> bool:
         """Cells of several words, or of a script that has no spaces."""
         wordy = [cell for cell in self.filled if " " in cell or not cell.isascii()]
-        return 2 * len(wordy) > len(self.filled) and self.mean_length >= 12 and not self._is_date
+        return 2 * len(wordy) > len(self.filled) and self.mean_length >= 12 and not self._form
 
     @property
     def is_text(self) -> bool:
         """Of any kind, such as names or chemical formulas."""
-        return len(self.counts) > 1 and not (self.is_numeric or self.is_category or self._is_date)
+        return len(self.counts) > 1 and not (self.is_numeric or self.is_category or self._form)
 
-    @property
-    def _is_date(self) -> bool:
-        return all(map(_DATE.fullmatch, self.filled[:100]))
+    @functools.cached_property
+    def _form(self) -> str:
+        """What it holds, if that is neither text nor a plain number."""
+        forms = {
+            "dates or times": _DATE,
+            "addresses": _DOTTED,
+            "numbers with a unit": _AMOUNT,
+            "lists of numbers": _SERIES,
+        }
+        cells = self.filled[:100]
+        return next((n for n, f in forms.items() if cells and all(map(f.fullmatch, cells))), "")
+
+    def name_with_reason(self, reason: str = "") -> str:
+        """For a column that is not read."""
+        reason = "an id" if self.is_id else reason or self._form
+        return brief(self.name) + f" ({reason})" * bool(reason)
 
     def betrays(self, target: "Profile") -> bool:
         """Whether it is likely another label, which a model must not read."""
@@ -133,7 +167,7 @@ class Profile:
         pairs = {(str(a), str(b)) for a, b in zip(self.cells, target.cells, strict=True)}
         values = {value for value, _ in pairs}
         is_few = len(values) <= min(5 * len(target.counts), len(self.cells) / 10)
-        return is_few and len(pairs) == len(values) and not self.is_prose
+        return is_few and len(pairs) == len(values)
 
     def as_target(self) -> tuple[dict[str, Any], str]:
         """Its feature, and why."""
@@ -162,9 +196,12 @@ class Profile:
             joined = [cell for cell in self.counts if separator in cell]
             parts = {part for cell in joined for part in items_in(cell, separator)}
             is_fraction = separator == "," and self.is_numeric and len(parts - {*self.counts}) > 0
+            # Two words are as likely one class, such as "medium low".
+            is_phrase = separator == " " and not all(map(str.isdecimal, parts))
+            is_phrase &= all(len(cell.split()) < 3 for cell in joined)
             if (
                 len(joined) > 1
-                and not is_fraction
+                and not (is_fraction or is_phrase)
                 and 4 * len(parts & {*self.counts}) >= 3 * len(parts)
             ):
                 return separator

@@ -11,13 +11,14 @@ import yaml
 
 from tfpipe import storage
 from tfpipe.arguments import Data, checked
-from tfpipe.errors import UserError, listing
+from tfpipe.errors import UserError
 from tfpipe.proposal import choosing
 from tfpipe.proposal.choosing import Proposal
 from tfpipe.proposal.splits import find_splits
 from tfpipe.recipe import names_function
 
 _DEFAULT_FOLDS = 5
+_MOST_NAMED = 20
 
 
 @checked
@@ -103,7 +104,10 @@ def as_yaml(proposal: Proposal, folder: str, heading: str = "", fold: int | None
                 lines.append(comment)
             lines.append(f"  {_line(name, described)}")
     if proposal.unused:
-        lines.append(f"# Not read: {listing(proposal.unused)}.")
+        more = f" and {len(proposal.unused) - _MOST_NAMED} more" * (
+            len(proposal.unused) > _MOST_NAMED
+        )
+        lines.append(f"# Not read: {', '.join(proposal.unused[:_MOST_NAMED])}{more}.")
     return "\n".join(lines) + "\n"
 
 

@@ -34,12 +34,20 @@ def _of(data: Any) -> tuple[str, dict[str, dict[str, Any]]]:
         if not storage.glob(base, name):
             raise UserError(f"{path}: no such file or folder.")
         return base, {"train": {"files": name}}
-    entries = {n: each for n, each in storage.entries(path).items() if not n.startswith((".", "_"))}
-    tables = [n for n in entries if entries[n].is_file and format_of(n) not in (None, "txt")]
-    folders = [name for name in entries if not entries[name].is_file]
+    is_file = {n: each for n, each in storage.entries(path).items() if not n.startswith((".", "_"))}
+    tables = [n for n in is_file if is_file[n] and format_of(n) not in (None, "txt")]
+    folders = [name for name in is_file if not is_file[name]]
     if "train" in (by_split := _by_split(path, tables)):
         return path, {split: {"files": name} for split, name in by_split.items()}
-    if "train" in (by_split := _by_split(path, [n for n in folders if n.lower() in SPLIT_FOLDERS])):
+    # As `seg_train` beside `seg_test`. Alone, such a name may be a class.
+    is_split = len({*map(_split_named, folders)} - {None}) > 1
+    named = [name for name in folders if is_split or name.lower() in SPLIT_FOLDERS]
+    if "train" in (by_split := _by_split(path, named)):
+        labels = [name for name in tables if "label" in name.lower()]
+        if len(labels) == 1 and all(
+            storage.entries(storage.join(path, by_split["train"])).values()
+        ):
+            return path, {"train": {"files": labels[0]}}
         return path, {split: _folder_source(path, name) for split, name in by_split.items()}
     if tables and not folders and not parts_in(path):
         if len(tables) > 1:
@@ -49,6 +57,9 @@ def _of(data: Any) -> tuple[str, dict[str, dict[str, Any]]]:
 
 
 def _folder_source(base: str, name: str) -> dict[str, Any]:
+    own = posixpath.basename(name)
+    if [n for n in storage.entries(storage.join(base, name)) if n[0] not in "._"] == [own]:
+        name = f"{name}/{own}"  # As an archive unpacks.
     return {"files" if parts_in(storage.join(base, name)) else "folder": name}
 
 

@@ -3,7 +3,7 @@
 Entries are stored in pages of a fixed size, each one TFRecord, so TensorFlow can seek to any
 entry and check what it reads. There are two copies, each in storage order within its groups:
 one grouped by fold, for plain reading, and one grouped by cell (a combination of classes and
-fold), for balancing.
+fold), for balancing. The second goes on with the entries of the rare files, grouped likewise.
 
 An entry holds a hash of its record, and a page the stamp that the manifest gives the split. So a
 reader can tell, of whatever it reads, whether it belongs to the dataset that it opened.
@@ -26,6 +26,11 @@ OFFSET_BITS = 31
 MAX_ROWS = 2**31 - 1
 PAGE_ROWS = 256
 STAMP_BYTES = 8
+
+WINDOW_ROWS, WINDOW_BYTES = 65_536, 128 << 20
+"""The most that the loader reads, and mixes, together."""
+SPARSE_SHARE = 0.4
+"""A class with a smaller share of the rows is read from its second copy, where it has one."""
 
 _ROWS_PER_WRITE = 1024 * PAGE_ROWS
 

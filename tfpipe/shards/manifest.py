@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -52,6 +51,13 @@ class Split:
     """In hex. Every page of the split's indexes ends with it. Format 1 has none."""
     unlabelled: list[str] = dataclasses.field(default_factory=list)
     """The labels for which its source held only a placeholder."""
+    rare_files: list[File] = dataclasses.field(default_factory=list)
+    """A second copy of the rows of `rare_cells`. The index numbers them on from the shards."""
+    rare_cells: list[int] = dataclasses.field(default_factory=list)
+
+    @property
+    def record_files(self) -> list[File]:
+        return [*self.shards, *self.rare_files]
 
     @property
     def pages(self) -> Pages:
@@ -66,7 +72,7 @@ class Manifest:
     adopted: bool
     skipped_rows: int
     files: list[File]
-    """All files but the shards: indexes, row keys, tokenizers, and the lists of rows left out."""
+    """Those without records: indexes, row keys, tokenizers, and the lists of rows left out."""
 
     def split(self, name: str) -> Split:
         if name not in self.splits:
@@ -74,7 +80,7 @@ class Manifest:
         return self.splits[name]
 
     def all_files(self) -> list[File]:
-        return [*(file for split in self.splits.values() for file in split.shards), *self.files]
+        return [*(file for each in self.splits.values() for file in each.record_files), *self.files]
 
     def file(self, path: str) -> File | None:
         return next((file for file in self.files if file.path == path), None)
@@ -94,10 +100,13 @@ class Manifest:
         return storage.to_json({"format": "tfpipe-shards", "format_version": FORMAT_VERSION} | rest)
 
     @classmethod
-    def read(cls, folder: str, read: Callable[[str], bytes] = storage.read) -> Self:
-        path = storage.join(folder, MANIFEST)
+    def read(cls, folder: str) -> Self:
+        return cls.parse(cls.read_bytes(folder), storage.join(folder, MANIFEST))
+
+    @staticmethod
+    def read_bytes(folder: str) -> bytes:
         try:
-            content = read(path)
+            return storage.read(storage.join(folder, MANIFEST))
         except (FileNotFoundError, NotADirectoryError):
             if is_table(folder) or os.path.isfile(folder):
                 raise UserError(f"{folder} is a file, not shards. {init_advice(folder)}") from None
@@ -106,16 +115,19 @@ class Manifest:
                 "finish. Run `tfpipe shard` (again), or `tfpipe adopt` for another tool's files. "
                 "For a folder of pictures or texts, `tfpipe init` writes a spec."
             ) from None
+
+    @classmethod
+    def parse(cls, content: bytes, path: str) -> Self:
         stored, _ = read_versioned(content, path, "tfpipe-shards", FORMAT_VERSION)
         try:
             stored["spec"] = parse_spec(stored["spec"], path)
             stored["files"] = [File(**file) for file in stored["files"]]
-            stored["splits"] = {
-                name: Split(**split | {"shards": [File(**file) for file in split["shards"]]})
-                for name, split in stored["splits"].items()
-            }
+            for split in stored["splits"].values():
+                for key in ("shards", "rare_files"):
+                    split[key] = [File(**file) for file in split.get(key, [])]
+            stored["splits"] = {name: Split(**each) for name, each in stored["splits"].items()}
             return cls(**stored)
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error!r}). Convert the data again.") from None
 
 

@@ -59,15 +59,18 @@ def starts_like_records(start: bytes) -> bool:
 
 
 def is_compressed(path: str) -> bool:
+    with storage.open_file(path, seeks=False) as file:
+        return _starts_compressed(file.read(_HEADER.size))
+
+
+def _starts_compressed(start: bytes) -> bool:
     """By gzip or by zlib, the two ways that TensorFlow knows."""
-    with storage.open_file(path) as file:
-        start = file.read(_HEADER.size)
     return start.startswith((b"\x1f\x8b", b"\x78")) and not starts_like_records(start)
 
 
-def _inflated(file: Any) -> Iterator[bytes]:
+def _inflated(blocks: Iterator[bytes]) -> Iterator[bytes]:
     inflater, data = zlib.decompressobj(_EITHER_FRAMING), b""
-    while data := data or file.read(_GROUP_BYTES):
+    while data := data or next(blocks, b""):
         if inflater.eof:  # Files that were joined with `cat`.
             inflater = zlib.decompressobj(_EITHER_FRAMING)
         yield inflater.decompress(data, _GROUP_BYTES)
@@ -77,24 +80,27 @@ def _inflated(file: Any) -> Iterator[bytes]:
         raise zlib.error("it is cut short")
 
 
-def read_groups(path: str) -> Iterator[list[bytes]]:
-    """Every record of a file, some megabytes at a time, with checksums checked."""
+def read_groups(path: str, digest: Any = None) -> Iterator[list[bytes]]:
+    """Every record of a file, some megabytes at a time, with checksums checked.
+
+    A hashlib `digest` is given the file's bytes.
+    """
     count, rest, pending = 0, b"", bytearray()
-    is_packed = is_compressed(path)
-    with storage.open_file(path) as file:
-        pieces = _inflated(file) if is_packed else iter(lambda: file.read(_GROUP_BYTES), b"")
-        try:
-            for piece in itertools.chain(filter(None, pieces), [b""]):
-                # Waiting for as much again as is left keeps a huge record from being copied often.
-                if piece and len(pending) + len(piece) < len(rest):
-                    pending += piece
-                    continue
-                group, rest = _whole_records(b"".join([rest, pending, piece]), count)
-                count, pending = count + len(group), bytearray()
-                if group:
-                    yield group
-        except zlib.error as error:
-            raise Damaged(f"is damaged after record {count}: {error}") from None
+    blocks = storage.blocks(path, _GROUP_BYTES, digest)
+    pieces: Iterator[bytes] = itertools.chain([start := next(blocks, b"")], blocks)
+    pieces = _inflated(pieces) if _starts_compressed(start) else pieces
+    try:
+        for piece in itertools.chain(filter(None, pieces), [b""]):
+            # Waiting for as much again as is left keeps a huge record from being copied often.
+            if piece and len(pending) + len(piece) < len(rest):
+                pending += piece
+                continue
+            group, rest = _whole_records(b"".join([rest, pending, piece]), count)
+            count, pending = count + len(group), bytearray()
+            if group:
+                yield group
+    except zlib.error as error:
+        raise Damaged(f"is damaged after record {count}: {error}") from None
     if rest:
         raise Damaged(f"is cut short in record {count + 1}")
 

@@ -16,7 +16,6 @@ import tensorflow as tf
 
 from tfpipe import storage
 from tfpipe.errors import UserError, plain_disk_errors
-from tfpipe.loader.reading import read_file
 from tfpipe.scratch import scratch_folder
 from tfpipe.trainer import files
 
@@ -35,17 +34,14 @@ def save(folder: str, variables: list[tf.Variable], name: str, progress: dict[st
     files.write(
         storage.join(folder, _LATEST), storage.to_json({"name": name, "progress": progress})
     )
-    for other in files.gfile.listdir(folder):
-        if other not in (_LATEST, f"{name}.npz") and not files.gfile.isdir(
-            storage.join(folder, other)
-        ):
-            files.gfile.remove(storage.join(folder, other))
+    others = storage.files_in(folder, recursive=False).keys() - {_LATEST, f"{name}.npz"}
+    storage.remove_files(storage.join(folder, other) for other in others)
 
 
 def restore(folder: str, variables: list[tf.Variable]) -> dict[str, Any] | None:
     """The progress that was saved with them, or None if there is no checkpoint."""
     try:
-        content = read_file(storage.join(folder, _LATEST))
+        content = storage.read(storage.join(folder, _LATEST))
     except FileNotFoundError:
         return None
     advice = "Remove that folder to train from the start."

@@ -82,5 +82,5 @@ class Destination:
             with open(self.path, "wb") as stream:
                 yield stream
             return
-        with storage.create(self.path, self.nearby and scratch) as file:
+        with storage.create(self.path, durable=True, staging=self.nearby and scratch) as file:
             yield file

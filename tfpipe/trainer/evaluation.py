@@ -16,8 +16,8 @@ from tfpipe.loader.selection import Selection
 from tfpipe.models.network import Network
 from tfpipe.recipe import SHARDS, is_none
 from tfpipe.scratch import scratch_folder
-from tfpipe.trainer import files, metrics
 from tfpipe.trainer import hardware as hardwares
+from tfpipe.trainer import metrics
 from tfpipe.trainer.hardware import Hardware
 from tfpipe.trainer.inference import Predictor
 from tfpipe.trainer.learnt import Overlap, describe
@@ -47,7 +47,7 @@ def evaluate(
     `by` names label features; the result's `by` then holds the metrics for each of their classes.
     """
     opened, groups = Run.open(run), [by] if isinstance(by, str) else by
-    if shards is None and not files.gfile.exists(shards := opened.path(SHARDS)):
+    if shards is None and not storage.exists(shards := opened.path(SHARDS)):
         raise UserError(f"The run {run} holds no shards of its own. Name the data to score it on.")
     data, is_named = Unlabelled(shards, split, None, []), split is not None or fold is not None
     with scratch_folder(None) as scratch:

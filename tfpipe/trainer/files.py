@@ -1,4 +1,4 @@
-"""A run's files, through TensorFlow's file systems, so that a run may live on gs://."""
+"""Whole folders of a run or an export, for libraries that use only the local disk."""
 
 import os
 import posixpath
@@ -6,49 +6,26 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import tensorflow as tf
-
 from tfpipe import storage
 from tfpipe.errors import UserError, listing, plain_disk_errors
 from tfpipe.scratch import scratch_folder
 
-gfile = tf.io.gfile
-
 _UNFINISHED = ".tfpipe-unfinished"
 
 
-@contextmanager
-def _replacing(path: str) -> Iterator[str]:
-    """A path to write to. The file then takes the place of `path`, whole and synced."""
-    folder, name = posixpath.split(path)
-    partial = storage.join(folder, f".{name}.partial")
-    try:
-        with plain_disk_errors(path):
-            gfile.makedirs(folder)
-            yield partial
-            storage.sync(partial)
-            gfile.rename(partial, path, overwrite=True)
-            storage.sync(folder)
-    except BaseException:
-        with suppress(tf.errors.OpError):
-            gfile.remove(partial)
-        raise
-
-
 def write(path: str, content: bytes) -> None:
-    with _replacing(path) as partial, gfile.GFile(partial, "wb") as file:
-        file.write(content)
+    with plain_disk_errors(path):
+        storage.write(path, content, durable=True)
 
 
 def copy_folder(source: str, target: str) -> None:
     """All but hidden files."""
-    for name in gfile.listdir(source):
-        if not name.startswith("."):
-            if gfile.isdir(path := storage.join(source, name)):
-                copy_folder(path, storage.join(target, name))
-            else:
-                with _replacing(storage.join(target, name)) as partial:
-                    gfile.copy(path, partial, overwrite=True)
+
+    def copy(name: str) -> None:
+        storage.copy(storage.join(source, name), storage.join(target, name))
+
+    names = [name for name in storage.files_below(source) if "/." not in f"/{name}"]
+    list(storage.at_once(copy, names, source if storage.is_remote(source) else target))
 
 
 @contextmanager
@@ -67,7 +44,8 @@ def writable(folder: str) -> Iterator[str]:
     """A local folder whose files then replace those of the same names in `folder`."""
     is_remote = storage.is_remote(folder)
     with plain_disk_errors(folder):
-        gfile.makedirs(folder)
+        if not is_remote:
+            os.makedirs(folder, exist_ok=True)
         with scratch_folder(None if is_remote else folder) as scratch:
             os.mkdir(local := os.path.join(scratch, "new"))
             yield local
@@ -86,8 +64,8 @@ def writable(folder: str) -> Iterator[str]:
 @contextmanager
 def new_folder(folder: str, purpose: str) -> Iterator[str]:
     """As `writable`, for a folder that is new, empty, or left unfinished by this function."""
-    marker, is_new = storage.join(folder, _UNFINISHED), not gfile.exists(folder)
-    if not gfile.exists(marker):
+    marker, is_new = storage.join(folder, _UNFINISHED), not storage.exists(folder)
+    if not storage.exists(marker):
         check_is_empty(folder, purpose)
     try:
         with writable(folder) as local:
@@ -98,14 +76,15 @@ def new_folder(folder: str, purpose: str) -> Iterator[str]:
             if is_new:
                 os.rmdir(folder)
         raise
-    gfile.remove(marker)
+    storage.remove_files([marker])
 
 
 def check_is_empty(folder: str, purpose: str) -> None:
-    if gfile.exists(folder):
-        names = gfile.listdir(folder) if gfile.isdir(folder) else [posixpath.basename(folder)]
-        if others := sorted(name for name in names if not name.startswith(".")):
-            raise UserError(
-                f"{folder} holds other files ({listing(others, 3)}). "
-                f"Give a new or empty folder for {purpose}."
-            )
+    names = (
+        [posixpath.basename(folder)] if storage.info(folder).is_file else storage.entries(folder)
+    )
+    if others := [name for name in names if not name.startswith(".")]:
+        raise UserError(
+            f"{folder} holds other files ({listing(others, 3)}). "
+            f"Give a new or empty folder for {purpose}."
+        )

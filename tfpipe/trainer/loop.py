@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpipe import limits
+from tfpipe import limits, locking
 from tfpipe.errors import UserError
 from tfpipe.models.network import Network
 from tfpipe.recipe import Recipe
@@ -88,7 +88,8 @@ class Loop:
     ends: list[int]
     validate: Validator | None
 
-    def __call__(self) -> Progress:
+    def __call__(self, check_is_held: locking.Check) -> Progress:
+        self._check_is_held = check_is_held
         saved = checkpoints.restore(self.run.path("checkpoints"), self.stepper.state)
         self._progress = progress = Progress(**saved or {})
         all_batches, workers = self.hardware.total(progress.batches), self.hardware.total(1)
@@ -148,6 +149,7 @@ class Loop:
         must_stop = self.hardware.total(self._sigterm.is_set()) > 0
         is_late = time.perf_counter() - self._checkpointed > 60 * recipe.checkpoint_minutes
         if self.hardware.is_chief and (is_due or is_late or must_stop):
+            self._check_is_held()
             folder, name = self.run.path("checkpoints"), f"update-{updates}"
             checkpoints.save(folder, self.stepper.state, name, asdict(self._progress))
             self._checkpointed = time.perf_counter()
@@ -209,6 +211,7 @@ class Loop:
 
     def _save_model(self) -> None:
         if self.hardware.is_chief:
+            self._check_is_held()
             with files.writable(self.run.path(MODEL)) as folder:
                 self.network.save(folder)
 

@@ -15,7 +15,6 @@ from tfpipe.features.base import Feature
 from tfpipe.features.classes import Categorical
 from tfpipe.features.multilabel import Multilabel
 from tfpipe.features.text import Text
-from tfpipe.loader.reading import read_file
 from tfpipe.loader.selection import Selection
 from tfpipe.models import hub, keras_file, vision
 from tfpipe.models.network import Network, Task, TextNetwork, TokenUsage, layers_with_weights
@@ -68,15 +67,15 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return files.gfile.exists(self.path(METRICS))
+        return storage.exists(self.path(METRICS))
 
     def metrics(self) -> dict[str, Any]:
-        return json.loads(read_file(self.path(METRICS)))
+        return json.loads(storage.read(self.path(METRICS)))
 
     def learnt(self) -> Learnt:
         if self.lineage is None:
             return Learnt.nothing(*_format_1_stages(self, seen=[]))
-        stored, keys = self.lineage, read_file(self.path(_LEARNT_KEYS))
+        stored, keys = self.lineage, storage.read(self.path(_LEARNT_KEYS))
         if hashlib.sha256(keys).hexdigest() != stored["keys"]:
             raise UserError(f"{self.path(_LEARNT_KEYS)} is damaged. Copy the run again.")
         stages = tuple(Stage(**each) for each in stored["stages"])
@@ -101,8 +100,8 @@ class Run:
         folder = storage.absolute(folder)
         path = storage.join(folder, RUN)
         try:
-            stored, version = read_versioned(read_file(path), path, "tfpipe-run", FORMAT_VERSION)
-        except FileNotFoundError:
+            stored, version = read_versioned(storage.read(path), path, "tfpipe-run", FORMAT_VERSION)
+        except (FileNotFoundError, NotADirectoryError):
             return None
         try:
             stored["spec"] = parse_spec(stored["spec"], path)
@@ -157,7 +156,7 @@ class Run:
                         "the run. Convert the data with the run's spec."
                     )
             if isinstance(ours, Text) and isinstance(theirs, Text):
-                facts = read_file(self.path(f"{ours.stored_in}/{FACTS}"))
+                facts = storage.read(self.path(f"{ours.stored_in}/{FACTS}"))
                 vocabulary = json.loads(facts)["vocabulary"]
                 check_vocabulary(selection, theirs, vocabulary, self.folder, ours.tokenizer)
 

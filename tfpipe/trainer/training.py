@@ -44,12 +44,11 @@ def _train(loop: Loop, shards: Shards) -> dict[str, Any]:
     if run.is_finished:
         print(f"{run.folder} has already finished.", file=sys.stderr)
         return run.metrics()
-    # An object store has no locks.
-    is_guarded = hardware.is_chief and not storage.is_remote(run.folder)
-    with locking.exclusive(run.folder, "training") if is_guarded else nullcontext():
+    unguarded = nullcontext(lambda: None)
+    with locking.exclusive(run.folder, "training") if hardware.is_chief else unguarded as check:
         if hardware.is_chief:
             _begin(loop, shards)
-        progress = loop()
+        progress = loop(check)
         results = _results(progress, hardware)
         if hardware.is_chief:
             reporting.draw_curves(run.path("curves.png"), progress.losses, progress.history)

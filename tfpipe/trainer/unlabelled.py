@@ -4,14 +4,16 @@ import fnmatch
 import hashlib
 import os
 import posixpath
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tfpipe import storage
-from tfpipe.converter.building import Settings
 from tfpipe.converter.conversion import convert
 from tfpipe.converter.inputs import parts_in
+from tfpipe.converter.settings import Settings
 from tfpipe.converter.sources import first_block, reads_text_files
 from tfpipe.errors import UserError, check_choice
 from tfpipe.features.base import Feature
@@ -21,7 +23,6 @@ from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
 from tfpipe.shards.manifest import MANIFEST
 from tfpipe.spec import Source, Spec
-from tfpipe.trainer import files
 from tfpipe.trainer.run import Run
 
 _SPLIT = "input"
@@ -35,10 +36,11 @@ class Unlabelled:
         """`extras` are columns to pass through, besides the spec's string features."""
         is_path = isinstance(data, str | os.PathLike)
         self.path = storage.absolute(data) if is_path else ""
-        is_shards = is_path and files.gfile.exists(storage.join(self.path, MANIFEST))
+        is_shards = is_path and storage.exists(storage.join(self.path, MANIFEST))
         self.shards = Shards.open(self.path) if is_shards else None
         self._frame = None if is_path else data
         self._split, self._extras = split, extras
+        self._announced: set[str] = set()
         self._base = storage.absolute(data_dir or posixpath.dirname(self.path))
 
     def shards_path(self, scratch: str) -> str:
@@ -108,13 +110,13 @@ class Unlabelled:
             for name in columns & source.derive.keys():
                 folder, brace, rest = source.derive[name].partition("{")
                 other = folder.replace("train", "test")
-                is_test = "test" in posixpath.basename(self.path).lower()
+                is_test = re.search("test|submission", posixpath.basename(self.path).lower())
                 is_there = is_test and storage.is_folder(storage.join(self._base, other))
                 derive[name] = (other if is_there else folder) + brace + rest
         if derive:  # A table may hold the paths itself.
             own = Source(frame=self._frame) if not self.path else Source(files=(self.path,))
             present = first_block(own, self._base, list(derive)).columns
-            return {name: text for name, text in derive.items() if name not in present}
+            derive = {name: text for name, text in derive.items() if name not in present}
         return derive
 
     def _source(self, run: Run) -> Source:
@@ -133,7 +135,13 @@ class Unlabelled:
             if fnmatch.fnmatch(posixpath.basename(name), posixpath.basename(pattern))
         ]
         like = next(iter(listed or (sources if self._split else [])), None)
-        like = like or Source(files=(name,), derive=self._paths_as_in_training(run))
+        if not like:
+            like = Source(files=(name,), derive=self._paths_as_in_training(run))
+            for template in {*like.derive.values()} - self._announced:
+                print(
+                    f"Files are looked up as {storage.join(self._base, template)}.", file=sys.stderr
+                )
+                self._announced.add(template)
         like = replace(like, keep_empty_rows=True, train_only=None)
         if self._frame is not None:
             return replace(like, files=(), folder=(), frame=self._frame)
