@@ -13,6 +13,7 @@ SUITES = (
     "converter",
     "formats",
     "loader",
+    "bucket",
     "trainer",
     "pictures",
     "balancing",

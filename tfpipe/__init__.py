@@ -7,6 +7,7 @@ loading never waits for the trainer.
 from importlib import import_module
 from typing import Any
 
+from tfpipe import runtime
 from tfpipe.errors import UserError
 
 __version__ = "0.2.0"
@@ -30,6 +31,8 @@ _HOMES = {
 }
 __all__ = ["UserError"]
 __all__ += _HOMES
+
+runtime.bound_gcs_reads()
 
 
 def __getattr__(name: str) -> Any:

@@ -9,3 +9,4 @@ ROW_VALUES = 1 << 26
 """Token ids or numbers in one row's feature."""
 FOLDS = 10_000
 PROCESSES = 4096
+HOSTS = 1 << 15

@@ -5,6 +5,7 @@ import importlib
 import os
 import platform
 import sys
+import warnings
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,26 @@ PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 _GOOGLE = "0x1ae0"
 _TPU_CHIPS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f"}  # v2/v3, v4, v5p, v5e, v6e
+
+# TensorFlow would fetch 64 MiB for each opened file; its TPU build 512, and keep up to 160 GiB.
+GCS_VARIABLES = {"GCS_READ_CACHE_BLOCK_SIZE_MB": "0", "GCS_READ_CACHE_MAX_SIZE_MB": "0"}
+
+
+def bound_gcs_reads() -> None:
+    """TensorFlow reads these once, as it is imported. After that they would only mislead."""
+    if "tensorflow" not in sys.modules:
+        for name, value in GCS_VARIABLES.items():
+            os.environ.setdefault(name, value)
+
+
+def warn_of_unbounded_gcs_reads() -> None:
+    if not GCS_VARIABLES.keys() <= os.environ.keys():
+        settings = " ".join(f"{name}={value}" for name, value in GCS_VARIABLES.items())
+        warnings.warn(
+            "TensorFlow was imported before tfpipe, so it will fetch many times the bytes that the "
+            f"loader needs from gs://. Import tfpipe first, or start Python with {settings}.",
+            stacklevel=2,
+        )
 
 
 def has_tpu_chip() -> bool:

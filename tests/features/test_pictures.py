@@ -15,6 +15,7 @@ from pydicom.pixels import apply_modality_lut, apply_windowing
 
 import tfpipe
 from tfpipe import UserError
+from tfpipe.features import picture
 
 WINDOWS = [
     {"level": -600, "width": 1500},
@@ -79,6 +80,13 @@ def test_shared_jpegs_are_stored_and_decoded_exactly(data, tmp_path):
         np.testing.assert_array_equal(
             found[path.name], tf.image.resize_with_crop_or_pad(pixels, 256, 256)
         )
+
+
+@pytest.mark.parametrize("shape", [(61, 90, 3), (9, 200, 1), (1, 1, 3), (24, 7, 3)])
+def test_resizing_gives_tensorflows_own_pixels(shape):
+    pixels = np.random.default_rng(0).choice(np.uint8([0, 255, 255, 90]), shape)
+    expected = tf.saturate_cast(tf.image.resize(pixels, (24, 32), antialias=True) + 0.5, tf.uint8)
+    np.testing.assert_array_equal(picture._resize(pixels, (24, 32)), expected)
 
 
 def test_mixed_sizes_are_resized_as_pillow_does(tmp_path, inbox):

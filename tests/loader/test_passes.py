@@ -8,7 +8,7 @@ import support
 import tensorflow as tf
 
 import tfpipe
-from tfpipe.loader import plan
+from tfpipe.shards import index
 from tfpipe.trainer import hardware
 
 
@@ -28,7 +28,7 @@ def make(folder, rows):
 @pytest.mark.parametrize("seed", range(9))
 def test_passes_give_the_epochs_of_one_long_stream(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(plan, "WINDOW_ROWS", int(rng.integers(60, 400)))
+    monkeypatch.setattr(index, "WINDOW_ROWS", int(rng.integers(60, 400)))
     shards = make(tmp_path, int(rng.integers(20, 300)))
     options = [{"batch_size": 16}, {"batch_tokens": 256}, {}][seed % 3]
     options |= {"balance": "y" if seed % 2 else None, "seed": seed, "host_count": 1 + seed % 2}

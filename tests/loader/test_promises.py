@@ -1,5 +1,7 @@
 """Each loader promise, over random sizes, shares, shard counts, host counts and start steps."""
 
+import itertools
+import math
 from collections import Counter
 
 import numpy as np
@@ -9,7 +11,8 @@ import support
 import tensorflow as tf
 
 import tfpipe
-from tfpipe.loader import plan
+from tfpipe.loader import drawing, plan
+from tfpipe.shards import index
 
 FEATURES = {"ids": "tokens", "y": "label", "z": "label"}
 
@@ -38,9 +41,15 @@ def test_random_streams_keep_the_promises(tmp_path, monkeypatch, seed):
     labels = np.sort(rng.choice(4, rows, p=rng.dirichlet([0.7] * 4)))
     compression = "gzip" if seed % 3 == 2 else None
     shards, frame = make(
-        tmp_path, labels, seed, shard_size=int(rng.choice([3000, 10**6])), compression=compression
+        tmp_path,
+        labels,
+        seed,
+        shard_size=int(rng.choice([3000, 10**6])),
+        compression=compression,
+        rare_share=0 if compression else 0.3,
     )
-    monkeypatch.setattr(plan, "WINDOW_ROWS", int(rng.integers(50, 300)))
+    monkeypatch.setattr(index, "WINDOW_ROWS", int(rng.integers(50, 300)))
+    monkeypatch.setattr(plan, "BLOCK_BYTES", int(rng.integers(100, 3000)))
     classes, counts = np.unique(labels, return_counts=True)
     shares = rng.dirichlet([3] * len(classes))
     balance = tfpipe.Balance("y", shares.tolist()) if seed % 2 else None
@@ -96,7 +105,7 @@ def test_random_streams_keep_the_promises(tmp_path, monkeypatch, seed):
 
 
 def test_a_token_budget_fills_short_buckets_and_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "WINDOW_ROWS", 300)
+    monkeypatch.setattr(index, "WINDOW_ROWS", 300)
     shards, _ = make(tmp_path, [0] * 1000)
     options = {"batch_tokens": 256, "buckets": [8, 16, 64], "epochs": 2}
     whole = batches_of(shards, **options)
@@ -144,6 +153,47 @@ def test_each_host_reads_about_its_share(tmp_path):
     before = bytes_read()
     assert sum(map(len, support.row_ids(dataset))) == 5008
     assert 0.25 < (bytes_read() - before) / size < 0.45
+
+
+def test_blocks_are_permuted_whole():
+    rng = np.random.default_rng(0)
+    assert all((prime % np.arange(2, 46_400)).all() for prime in drawing._primes())
+    for rows, block, key, first in rng.integers(1, [3000, 60, 2**31, 2**31], (50, 4)):
+        moved = drawing.shuffle_blocks(tf.range(rows), rows, int(block), key, first).numpy()
+        assert sorted(moved) == list(range(rows))
+        assert (moved % block == np.arange(rows) % block).all()
+
+
+@pytest.mark.parametrize("balance", [None, "y"])
+def test_batches_mix_as_well_as_with_a_shuffle_buffer_of_2000(tmp_path, monkeypatch, balance):
+    """With the rows in a window, a block and a shard that pictures of 80 KB have."""
+    rows = 48_000
+    table = pd.DataFrame({"y": np.random.default_rng(0).random(rows) < 0.05})
+    size = support.convert(tmp_path, table, {"y": "label"}).splits["train"].record_bytes / rows
+    support.convert(tmp_path, table, {"y": "label"}, shard_size=int(size * 1600))
+    monkeypatch.setattr(index, "WINDOW_BYTES", int(index.WINDOW_BYTES * size / 80e3))
+    monkeypatch.setattr(plan, "BLOCK_BYTES", int(plan.BLOCK_BYTES * size / 80e3))
+    ours = tfpipe.load(tmp_path / "shards", batch_size=64, balance=balance)
+    files = tf.data.Dataset.list_files(str(tmp_path / "shards" / "*.tfrecord"), seed=0)
+    stock = files.interleave(tf.data.TFRecordDataset, 8).shuffle(2000, seed=0).batch(64)
+    stock = stock.map(
+        lambda r: tf.io.parse_example(r, {"row_id": tf.io.FixedLenFeature([], tf.int64)})
+    )
+
+    def meeting_again(dataset):
+        """How often two common rows of one batch share one in the next epoch, if both are in it."""
+        batch_of = np.full((6, rows), -1)
+        for epoch in batch_of:
+            for number, ids in enumerate(support.row_ids(dataset)):
+                epoch[ids] = number
+        pairs = again = 0
+        for one, two in itertools.combinations(batch_of[:, ~table.y], 2):
+            both = (one >= 0) & (two >= 0)
+            pairs += math.fsum(n * (n - 1) for n in Counter(one[both]).values())
+            again += math.fsum(n * (n - 1) for n in Counter((one * rows + two)[both]).values())
+        return again / pairs
+
+    assert meeting_again(ours) < 1.1 * meeting_again(stock)
 
 
 def test_the_graph_runs_alone_in_another_process(tmp_path):

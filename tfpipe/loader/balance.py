@@ -13,6 +13,7 @@ from tfpipe.arguments import check_types
 from tfpipe.errors import UserError, check_choice, check_range, listing
 from tfpipe.features.classes import Categorical
 from tfpipe.features.multilabel import Multilabel
+from tfpipe.shards import index
 from tfpipe.shards.manifest import Split
 from tfpipe.spec import Spec
 
@@ -104,7 +105,14 @@ def make_mix(spec: Spec, split: Split, cells: np.ndarray, balance: Balance | Non
         table = np.stack([split.cell_strata[name] for name in balance.features], axis=1)
         strata, class_of_run = np.unique(table[runs], axis=0, return_inverse=True)
     counts = np.bincount(class_of_run, sizes[runs]).astype(np.int64)
-    runs = runs[np.argsort(class_of_run, kind="stable")]
+    starts = ragged.offsets_of(sizes)[runs]
+    if balance and split.rare_cells:
+        # The same rows in the same order, but lying together.
+        is_copied = np.isin(np.arange(len(sizes)), split.rare_cells)
+        is_sparse = counts < index.SPARSE_SHARE * counts.sum()
+        copies = split.rows + ragged.offsets_of(sizes * is_copied)[runs]
+        starts = np.where(is_copied[runs] & is_sparse[class_of_run], copies, starts)
+    by_class = np.argsort(class_of_run, kind="stable")
     return Mix(
         features=balance.features if balance else (),
         strata=strata,
@@ -113,8 +121,8 @@ def make_mix(spec: Spec, split: Split, cells: np.ndarray, balance: Balance | Non
         if balance
         else counts[None],
         ramp_epochs=balance.ramp_epochs if balance else 0,
-        run_starts=ragged.offsets_of(sizes)[runs],
-        run_counts=sizes[runs],
+        run_starts=starts[by_class],
+        run_counts=sizes[runs][by_class],
         first_runs=ragged.offsets_of(np.bincount(class_of_run)),
     )
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tfpipe.loader.drawing import Randomness
+from tfpipe.loader.graphs import numbers_below, order_of, starts_of, take
 
 
 class Shape(NamedTuple):
@@ -29,19 +31,18 @@ def bucket_of(lengths: tf.Tensor, shapes: list[Shape]) -> tf.Tensor:
 
 def make_groups(bucket: tf.Tensor, shapes: list[Shape]) -> Groups:
     """Rows that do not fill a batch move up a bucket, so only the last batch needs filler."""
-    up_to = tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(bucket), bucket, len(shapes)))
     widest = tf.reduce_max(bucket)
+    up_to = tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(bucket), bucket, len(shapes)))
+    up_to *= tf.cast(numbers_below(len(shapes)) <= widest, tf.int64)
     sizes = tf.constant([shape.rows for shape in shapes], tf.int64)
-    up_to *= tf.cast(tf.range(len(shapes), dtype=tf.int64) <= widest, tf.int64)
-    used = tf.scan(
-        lambda used, each: used + tf.maximum(each[0] - used, 0) // each[1] * each[1],
-        (up_to, sizes),
-        tf.constant(0, tf.int64),
-    )
-    rows = used - tf.pad(used[:-1], [[1, 0]])
-    left = tf.size(bucket, tf.int64) - used[-1:]
+    so_far = [zero := tf.constant(0, tf.int64)]
+    for rows, size in zip(tf.unstack(up_to), tf.unstack(sizes), strict=True):
+        so_far.append(so_far[-1] + tf.maximum(rows - so_far[-1], zero) // size * size)
+    used = tf.stack(so_far[1:])
+    rows = used - tf.stack(so_far[:-1])
+    left = [tf.size(bucket, tf.int64) - so_far[-1]]
     return Groups(
-        buckets=tf.concat([tf.range(len(shapes), dtype=tf.int64), [widest]], 0),
+        buckets=tf.concat([np.arange(len(shapes)), [widest]], 0),
         rows=tf.concat([rows, left], 0),
         steps=tf.concat([rows // sizes, tf.minimum(left, 1)], 0),
     )
@@ -52,7 +53,7 @@ def order_steps(groups: Groups, randomness: Randomness, window: tf.Tensor) -> tu
     group = _repeat_numbers(groups.steps)
     is_last = tf.cast(group == tf.size(groups.steps, tf.int64) - 1, tf.int64)
     batches = _sort(is_last, randomness.integers(1, window, tf.size(group)))
-    return batches, tf.gather(group, batches)
+    return batches, take(group, batches)
 
 
 def arrange(
@@ -68,30 +69,30 @@ def arrange(
     noise = randomness.integers(2, window, count)
     by_bucket = _sort(bucket, noise)
     group = _repeat_numbers(groups.rows)
-    steps = tf.gather(groups.steps, group)
+    steps = take(groups.steps, group)
     # With one batch there is nothing to deal, and it would come in the same order every epoch.
-    phase = tf.cast(tf.gather(phase, by_bucket) * 2**31, tf.int64)
+    phase = tf.cast(take(phase, by_bucket) * 2**31, tf.int64)
     if randomness.shuffle:
         phase = tf.where(steps > 1, phase, randomness.integers(3, window, count))
-    by_phase = tf.gather(by_bucket, _sort(group, phase))
+    by_phase = take(by_bucket, _sort(group, phase))
 
-    start = tf.gather(tf.cumsum(groups.rows, exclusive=True), group)
+    start = take(starts_of(groups.rows), group)
     rank = tf.range(count, dtype=tf.int64) - start
     slot = rank // steps
-    turn = tf.gather(randomness.integers(4, window, count), start + slot * steps)
-    batch = tf.gather(tf.cumsum(groups.steps, exclusive=True), group) + (rank + turn) % steps
+    turn = take(randomness.integers(4, window, count), start + slot * steps)
+    batch = take(starts_of(groups.steps), group) + (rank + turn) % steps
 
     batches, step_groups = order_steps(groups, randomness, window)
-    step_rows = tf.gather(groups.rows // tf.maximum(groups.steps, 1), step_groups)
-    step = tf.gather(tf.math.invert_permutation(batches), batch)
-    place = tf.gather(tf.cumsum(step_rows, exclusive=True), step) + slot
-    order = tf.gather(by_phase, tf.math.invert_permutation(place))
-    return order, tf.gather(groups.buckets, step_groups), step_rows
+    step_rows = take(groups.rows // tf.maximum(groups.steps, 1), step_groups)
+    step = take(tf.math.invert_permutation(batches), batch)
+    place = take(starts_of(step_rows), step) + slot
+    order = take(by_phase, tf.math.invert_permutation(place))
+    return order, take(groups.buckets, step_groups), step_rows
 
 
 def _sort(major: tf.Tensor, minor: tf.Tensor) -> tf.Tensor:
     """`minor` is below 2**31. Ties keep their order."""
-    return tf.argsort(major * 2**31 + minor, stable=True)
+    return order_of(major * 2**31 + minor)
 
 
 def _repeat_numbers(counts: tf.Tensor) -> tf.Tensor:

@@ -11,11 +11,12 @@ from tfpipe.errors import UserError, check_range
 from tfpipe.loader.augmenting import Augment
 from tfpipe.loader.balance import Balance
 from tfpipe.loader.drawing import Randomness
+from tfpipe.loader.graphs import plain
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.plan import Buckets
-from tfpipe.loader.reading import plain
 from tfpipe.loader.selection import Selection
-from tfpipe.loader.stream import EXAMPLES_DECODED_TOGETHER, Epochs, Host, open_stream
+from tfpipe.loader.stream import EXAMPLES_DECODED_TOGETHER, Epochs, open_stream
+from tfpipe.loader.windows import Host
 
 
 @checked

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfpipe import storage
 from tfpipe.errors import UserError
-from tfpipe.loader.reading import UNREADABLE
+from tfpipe.loader.records import UNREADABLE
 from tfpipe.shards.manifest import MANIFEST, File, Manifest
 from tfpipe.shards.verification import size_problem
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpipe.loader.reading import plain
+from tfpipe.loader.graphs import plain
 
 _EPOCH, _SHORTEST, _GIVEN, _UNUSED = range(4)
 _UNKNOWN = 2**62

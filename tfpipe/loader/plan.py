@@ -13,11 +13,12 @@ from tfpipe.loader import batching, drawing, reading
 from tfpipe.loader.balance import Mix
 from tfpipe.loader.batching import Shape
 from tfpipe.loader.drawing import Randomness
-from tfpipe.shards import lengths
+from tfpipe.loader.graphs import plain, take
+from tfpipe.shards import index, lengths
 from tfpipe.shards.manifest import Split
 
-WINDOW_ROWS = 65_536
-"""Rows that are planned, and mixed, together."""
+BLOCK_BYTES = 6 << 20
+"""A stretch that is read in one go. Longer ones would mix worse than a shuffle buffer of 2,000."""
 
 Buckets = str | int | Sequence[int] | None
 
@@ -52,6 +53,18 @@ def choose_shapes(
     return [Shape(batch_size, width) for width in widths]
 
 
+def choose_window(split: Split, shapes: list[Shape], mix: Mix, gzip: bool) -> tuple[int, int]:
+    """The most rows in a window, and the rows in a block."""
+    rows = min(index.WINDOW_ROWS, 1 + index.WINDOW_BYTES * split.rows // split.record_bytes)
+    if shapes[0].rows != shapes[-1].rows:  # Such a window ends with a batch that is not full.
+        rows = max(rows, min(index.WINDOW_ROWS, 8 * shapes[0].rows))
+    # Every read of a gzipped shard inflates it from its start, so a window should be one read.
+    if gzip:
+        return rows, rows
+    block_bytes = BLOCK_BYTES // min(2, len(mix.counts))  # Classes share the window.
+    return rows, 1 + block_bytes * split.rows // split.record_bytes
+
+
 @dataclass(frozen=True)
 class Plan:
     """Windows are numbered through all epochs."""
@@ -61,6 +74,7 @@ class Plan:
     shapes: list[Shape]
     randomness: Randomness
     most_window_rows: int
+    block_rows: int
 
     @functools.cached_property
     def batch_size(self) -> int | None:
@@ -100,12 +114,10 @@ class Plan:
     def buckets_by_window(self) -> Iterator[np.ndarray]:
         """The bucket of every step, for ever."""
 
-        @reading.plain
+        @plain
         def buckets(window: tf.Tensor) -> tf.Tensor:
             groups = batching.make_groups(self._draw(window)[-1], self.shapes)
-            return tf.gather(
-                groups.buckets, batching.order_steps(groups, self.randomness, window)[1]
-            )
+            return take(groups.buckets, batching.order_steps(groups, self.randomness, window)[1])
 
         return tf.data.Dataset.range(2**62).map(buckets, num_parallel_calls=2).as_numpy_iterator()
 
@@ -114,17 +126,15 @@ class Plan:
         entries, draws, phase, bucket = self._draw(window)
         groups = batching.make_groups(bucket, self.shapes)
         order, buckets, rows = batching.arrange(bucket, phase, groups, self.randomness, window)
-        return tf.gather(entries, order), tf.gather(draws, order), buckets, rows
+        return take(entries, order), take(draws, order), buckets, rows
 
     def _draw(self, window: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
         epoch, stretch = window // self.windows_per_epoch, window % self.windows_per_epoch
-        full = self.windows_per_epoch - 1
-        if full > 1 and not self.mix.features:  # Balanced windows stay in order, to keep turns.
-            order = tf.argsort(self.randomness.integers(5, epoch, full), stable=True)
-            stretch = tf.cast(tf.concat([order, [full]], 0)[stretch], tf.int64)
         start = stretch * self.window_rows
         positions = tf.range(start, tf.minimum(start + self.window_rows, self.mix.rows))
-        numbers, phase = drawing.draw(self.mix, self.randomness, epoch, positions)
+        numbers, phase = drawing.draw(self.mix, self.randomness, epoch, positions, self.block_rows)
         entries = self.index.read(numbers)
-        bucket = batching.bucket_of(reading.column(entries, "length"), self.shapes)
+        bucket = batching.bucket_of(
+            tf.cast(entries[:, index.COLUMNS.index("length")], tf.int64), self.shapes
+        )
         return entries, epoch * self.mix.rows + positions, phase, bucket

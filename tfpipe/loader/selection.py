@@ -59,7 +59,7 @@ class Selection:
         return Index(
             path=self.shards.path(index.file_name(self.name, by_cell)),
             pages=self.split.pages,
-            shard_paths=[self.shards.path(file.path) for file in self.split.record_files],
+            record_paths=[self.shards.path(file.path) for file in self.split.record_files],
             gzip=bool(self.manifest.compression),
             manifest_path=self.shards.path(MANIFEST),
             manifest_fingerprint=hashing.fingerprints([self.shards.manifest_bytes]).tobytes(),

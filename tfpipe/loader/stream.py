@@ -1,4 +1,4 @@
-"""Plan a window, read this host's part of it, decode a batch at a time."""
+"""The dataset: windows, read ahead, and their batches, decoded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,49 +6,27 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from tfpipe import limits
-from tfpipe.errors import UserError, check_range
+from tfpipe import runtime
+from tfpipe.errors import UserError
 from tfpipe.features.base import Decoding, Feature
 from tfpipe.features.picture import Picture
 from tfpipe.features.tokens import Sequence as TokenSequence
 from tfpipe.loader import plan as planning
-from tfpipe.loader import reading
+from tfpipe.loader import windows
 from tfpipe.loader.augmenting import Augment, Augmenter, make_augmenter
 from tfpipe.loader.balance import Mix
 from tfpipe.loader.drawing import Randomness
+from tfpipe.loader.graphs import plain, take
 from tfpipe.loader.passes import epoch_by_epoch
 from tfpipe.loader.plan import Buckets, Plan
-from tfpipe.loader.reading import plain
 from tfpipe.loader.selection import Selection
-from tfpipe.shards import index
+from tfpipe.loader.windows import Batch, Host
 
-_READ_BYTES = 24 << 20
-# Every read of a gzipped shard inflates it from its start, so a window should be one read.
-_GZIP_READ_BYTES = 128 << 20
-_FIRST_READ_BATCHES = 8
+_FIRST_READ_BATCHES = 4
 EXAMPLES_DECODED_TOGETHER = 32
 
 Epochs = int | Literal["next"] | None
 """How many, counted from the first; or one more with each pass; or without end."""
-
-
-@dataclass(frozen=True)
-class Host:
-    """One input pipeline among `count`, each feeding `replicas` devices."""
-
-    index: int = 0
-    count: int = 1
-    replicas: int = 1
-
-    def __post_init__(self) -> None:
-        check_range(1, limits.BATCH_ROWS // EXAMPLES_DECODED_TOGETHER, host_count=self.count)
-        if not 0 <= self.index < self.count:
-            raise UserError(f"`host_index` {self.index} is not one of {self.count} hosts.")
-
-    @classmethod
-    def of(cls, context: tf.distribute.InputContext) -> "Host":
-        count = context.num_input_pipelines
-        return cls(context.input_pipeline_id, count, context.num_replicas_in_sync // count)
 
 
 def open_stream(
@@ -71,16 +49,16 @@ def open_stream(
     augmenter = make_augmenter(augment, [f for f in outputs.values() if isinstance(f, Picture)])
     for name in outputs:
         selection.check_decodable(name)
-    window_rows = planning.WINDOW_ROWS
-    if selection.manifest.compression:
-        window_rows = min(window_rows, 1 + _GZIP_READ_BYTES * split.rows // split.record_bytes)
+    shapes = planning.choose_shapes(split, buckets, batch_size, batch_tokens, replicas)
     plan = Plan(
-        index=selection.index(by_cell=bool(mix.features)),
-        mix=mix,
-        shapes=planning.choose_shapes(split, buckets, batch_size, batch_tokens, replicas),
-        randomness=randomness,
-        most_window_rows=window_rows,
+        selection.index(by_cell=bool(mix.features)),
+        mix,
+        shapes,
+        randomness,
+        *planning.choose_window(split, shapes, mix, bool(selection.manifest.compression)),
     )
+    if plan.index.is_remote:
+        runtime.warn_of_unbounded_gcs_reads()
     return Stream(selection, plan, outputs, augmenter)
 
 
@@ -142,95 +120,48 @@ class Stream:
         self, host: Host, begin: Any, end: Any, first: int, skipped: int, pad: bool
     ) -> tf.data.Dataset:
         """Of epochs `begin` to `end`, but nothing before step `skipped` of window `first`."""
-        windows = self.plan.windows_per_epoch
-        start = tf.maximum(tf.cast(begin, tf.int64) * windows, first)
+        per_epoch = self.plan.windows_per_epoch
+        fields = {key: how for each in self.outputs.values() for key, how in each.fields().items()}
+        start = tf.maximum(tf.cast(begin, tf.int64) * per_epoch, first)
+        # A disk can seek, so its first batches are read apart and need not wait for a window.
+        has_head = per_epoch > 1 and not (self.plan.index.is_remote or self.plan.index.gzip)
 
         @plain
-        def reads(window: tf.Tensor) -> tf.data.Dataset:
-            """In groups whose records fit in memory together."""
-            is_first = tf.cast(window == start, tf.int64)
-            batches = self._host_batches(
-                window, tf.cast(window == first, tf.int64) * skipped, host, pad
-            )
-            size = self._batches_per_read(host.count * host.replicas)
-            # The very first group is small, so that the first batch need not wait for a window.
-            head = min(size, _FIRST_READ_BATCHES) * (not self.selection.manifest.compression)
-            rest = batches.skip(is_first * head).batch(size)
-            return batches.take(is_first * head).batch(size).concatenate(rest)
+        def read(number: tf.Tensor) -> tuple:
+            window = tf.maximum(number, start)
+            begin, end = tf.cast(window == first, tf.int64) * skipped, tf.constant(2**31, tf.int64)
+            if has_head:
+                head_end = begin + _FIRST_READ_BATCHES
+                begin, end = (
+                    tf.where(number == start, head_end, begin),
+                    tf.where(number < start, head_end, end),
+                )
+            return windows.read(self.plan, fields, window, slice(begin, end), host, pad)
 
         @plain
-        def decode(columns: tuple, size: tf.Tensor, width: tf.Tensor) -> dict[str, Any]:
-            return self._decode(columns, size, width, host.count * host.replicas if pad else None)
+        def decode(batch: Batch, parsed: dict) -> dict[str, Any]:
+            return self._decode(batch, parsed, host.count * host.replicas if pad else None)
 
+        stop = 2**62 if end is None else tf.cast(end, tf.int64) * per_epoch
+        ahead = windows.read_ahead(self.plan, self.selection.split, host)
         return (
-            tf.data.Dataset.range(start, 2**62 if end is None else end * windows)
-            .flat_map(reads)
-            .map(plain(lambda *read: self._read(*read)), num_parallel_calls=2)
-            .unbatch()
+            tf.data.Dataset.range(start - tf.cast((start < stop) & has_head, tf.int64), stop)
+            .map(read, num_parallel_calls=ahead)
+            .flat_map(windows.batches_of)
             .map(decode, num_parallel_calls=tf.data.AUTOTUNE)
         )
 
-    def _host_batches(self, window: tf.Tensor, skipped: tf.Tensor, host: Host, pad: bool) -> Any:
-        """The index entries of the host's batches in a window."""
-        entries, draws, buckets, rows = self.plan.window(window)
-        starts = tf.cumsum(rows, exclusive=True)[skipped:, None]
-        shapes = tf.gather(tf.constant(self.plan.shapes, tf.int64), buckets[skipped:])
-        rows, parts = rows[skipped:, None], host.count * host.replicas
-        edges = host.index * host.replicas + tf.range(host.replicas + 1, dtype=tf.int64)
-        cuts = tf.minimum((shapes[:, :1] if pad else rows) * edges // parts, rows)
-        firsts = tf.reshape(starts + cuts[:, :-1], [-1])
-        real = tf.reshape(cuts[:, 1:] - cuts[:, :-1], [-1])
-        shapes = tf.repeat(shapes, host.replicas, axis=0)
-
-        slots = tf.range(self.plan.shapes[0].rows // parts, dtype=tf.int64)
-        picks = tf.where(slots < real[:, None], firsts[:, None] + slots, 0)
-        sizes = shapes[:, 0] // parts if pad else real
-        table = (tf.gather(entries, picks), tf.gather(draws, picks), real, sizes, shapes[:, 1])
-        return tf.data.Dataset.from_tensor_slices(table)
-
-    def _batches_per_read(self, parts: int) -> int:
-        split = self.selection.split
-        budget = 2 * _GZIP_READ_BYTES if self.selection.manifest.compression else _READ_BYTES
-        rows = sum(shape.rows for shape in self.plan.shapes) / len(self.plan.shapes) / parts
-        most = self.plan.window_rows // (self.plan.shapes[-1].rows // parts) + parts
-        return max(1, min(most, int(budget * split.rows / split.record_bytes / rows)))
-
-    def _read(self, entries: tf.Tensor, draws: tf.Tensor, real: tf.Tensor, *shapes: Any) -> tuple:
-        """Reads and parses a group of batches. Every result starts with `[batches, slots]`."""
-        is_real = tf.sequence_mask(real, tf.shape(entries)[1])
-        grid = tf.shape(is_real, tf.int64)
-
-        def by_batch(values: Any) -> Any:
-            if isinstance(values, tf.RaggedTensor):
-                splits = tf.cast(tf.range(grid[0] + 1) * grid[1], values.row_splits.dtype)
-                return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
-            return tf.reshape(values, grid)
-
-        parsed = {}
-        if fields := {key: how for f in self.outputs.values() for key, how in f.fields().items()}:
-            found = self.plan.index.records(tf.boolean_mask(entries, is_real))
-            records = tf.RaggedTensor.from_row_lengths(found, real, validate=False)
-            records = tf.reshape(records.to_tensor("", shape=grid), [-1])
-            # Parsing a batch at a time would spend most of its time on starting threads.
-            parsed = {
-                key: by_batch(each) for key, each in tf.io.parse_example(records, fields).items()
-            }
-        # A filler row is an empty record with row_id -1, and the cell before the first.
-        row_ids = tf.where(is_real, reading.column(entries, "row_id"), -1)
-        cells = tf.where(is_real, entries[..., index.COLUMNS.index("cell")] + 1, 0)
-        return (parsed, row_ids, cells, draws), *shapes
-
-    def _decode(self, columns: tuple, size: tf.Tensor, width: tf.Tensor, parts: int | None) -> dict:
+    def _decode(self, batch: Batch, window: dict, parts: int | None) -> dict:
         """`parts` is the number of replicas, if batches are padded."""
         rows = self.plan.batch_size // parts if parts and self.plan.batch_size else None
-        if not rows:
-            columns = tf.nest.map_structure(lambda each: _first_rows(each, size), columns)
-        parsed, row_ids, cells, draws = columns
+        slots = batch.slots if rows else batch.slots[: batch.size]
+        places, row_ids, cells, draws = tf.unstack(slots, 4, axis=1)
+        parsed = windows.rows_of(window, places)
         for name, strata in self.selection.split.cell_strata.items():
             if name in self.outputs and name not in parsed:
-                parsed[name] = tf.gather([0, *strata], cells)
+                parsed[name] = take([0, *strata], cells + 1)
         seeds = tf.stack([tf.ones_like(draws) * self.plan.randomness.key(6), draws], axis=1)
-        decoding = Decoding(parsed, row_ids >= 0, width, seeds, self.augmenter.random_crop)
+        decoding = Decoding(parsed, row_ids >= 0, batch.width, seeds, self.augmenter.random_crop)
 
         decoded = {"row_id": row_ids, "sample_weight": tf.cast(decoding.is_real, tf.float32)}
         for feature in dict.fromkeys(self.outputs.values()):
@@ -245,6 +176,8 @@ class Stream:
 def _unsharded(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """The hosts' shares are decided here; a strategy must not shard the stream again."""
     options = tf.data.Options()
+    # Searching the graph for rewrites would take half a second, and find none that matters.
+    options.experimental_optimization.apply_default_optimizations = False
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.with_options(options)
 
@@ -255,13 +188,6 @@ def with_static_shape(batch: Any, rows: int | None, width: int | None) -> Any:
     if "input_ids" in batch and all(each.shape.rank == 2 for each in tf.nest.flatten(batch)):
         return {name: tf.ensure_shape(ids, [rows, width]) for name, ids in batch.items()}
     return {key: with_static_shape(value, rows, width) for key, value in batch.items()}
-
-
-def _first_rows(values: Any, count: tf.Tensor) -> Any:
-    if not isinstance(values, tf.RaggedTensor):
-        return values[:count]
-    splits = values.row_splits[: count + 1]  # A tenth of the ops of `values[:count]`.
-    return tf.RaggedTensor.from_row_splits(values.values[: splits[-1]], splits, validate=False)
 
 
 def _trimmed(row: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.loader.batching import Shape
-from tfpipe.loader.reading import plain
-from tfpipe.loader.stream import Host, Stream, with_static_shape
+from tfpipe.loader.graphs import plain
+from tfpipe.loader.stream import Stream, with_static_shape
+from tfpipe.loader.windows import Host
 from tfpipe.trainer.hardware import Hardware
 
 _STEPS_AHEAD = 4

@@ -88,7 +88,7 @@ def _stored_strings(selection: Selection, name: str) -> Iterator[tuple[np.ndarra
     for file in split.shards:
         path, end = shards.path(file.path), count + (file.records or 0)
         try:
-            for batch in tf.data.TFRecordDataset(path, compression).batch(rows):
+            for batch in tf.data.TFRecordDataset(path, compression, _BYTES_PER_BATCH).batch(rows):
                 own, count = row_ids[count : count + len(batch)], count + len(batch)
                 if count > end or (
                     split.stamp and (places[2][own] != checks_of(batch).numpy()).any()
