@@ -6,7 +6,7 @@ from harness import DATA, HERE, WORK, against, command, fresh, heading, row
 from sklearn.metrics import f1_score
 
 from tfpipe import evaluate, predict
-from tfpipe.trainer.metrics import best_thresholds
+from tfpipe.tasks.class_metrics import Judged, best_thresholds
 
 SPECS, FOLDER = HERE.parent / "data_specs", DATA / "goemotions"
 PUBLISHED, FOLDS, REPEATS = 0.46, 10, 20
@@ -17,7 +17,8 @@ def cross_validated_f1(truth, scores, seed):
     folds = np.random.default_rng(seed).permutation(len(truth)) % FOLDS
     chosen = np.zeros_like(truth)
     for held in (folds == fold for fold in range(FOLDS)):
-        chosen[held] = scores[held] >= best_thresholds(truth[~held], scores[~held])
+        others = [Judged(scores[~held].astype(float), truth[~held], truth[~held], 0)]
+        chosen[held] = scores[held] >= best_thresholds(others.copy, truth.shape[1])
     return f1_score(truth, chosen, average="macro")
 
 

@@ -66,19 +66,21 @@ def measure_prediction(run, shards):
     """Like `Trainer.predict`: with the model loaded and the text tokenized. Tracing counts."""
     import time
 
+    from tfpipe.backends.tensorflow import hardware
     from tfpipe.loader.opening import Shards
     from tfpipe.loader.selection import Selection
-    from tfpipe.trainer import evaluation, hardware, inference
-    from tfpipe.trainer.run import Run
+    from tfpipe.prediction.passing import Pass
+    from tfpipe.runs.run import Run
 
     # isort: split
     import tensorflow as tf
 
     devices, run, shards = hardware.choose("auto", "auto", []), Run.open(run), Shards.open(shards)
     selection = Selection.of(shards, "validation")
-    network = evaluation.load_network(run, selection, devices)
+    network = run.network(selection)
+    network.configure(devices.precision, devices.kernels)
     started = time.perf_counter()
-    rows = sum(len(logits) for logits, _ in inference.Predictor(run, network, devices, selection))
+    rows = sum(len(logits) for logits, _ in Pass(run, network, devices, selection))
     result = {"rows_per_second": rows / (time.perf_counter() - started), "peak": 0}
 
     square = tf.cast(tf.random.normal([2048, 2048]), devices.precision)

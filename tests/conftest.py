@@ -5,7 +5,7 @@ import pytest
 import support
 
 import tfpipe
-import tfpipe.trainer  # Imports TensorFlow as the command does.
+import tfpipe.backends.tensorflow  # Imports TensorFlow as the command does.
 
 
 def pytest_configure():
@@ -36,6 +36,12 @@ def tiny_bert(tmp_path_factory):
 def reviews(tmp_path_factory, tiny_bert):
     """A folder with `train.csv`, `validation.csv`, `test.csv`, `spec.yaml` and `shards`."""
     return support.write_reviews(tmp_path_factory.mktemp("reviews"), tiny_bert)
+
+
+@pytest.fixture(scope="session")
+def rich(tmp_path_factory, tiny_bert):
+    """As `reviews`, with numbers and gaps."""
+    return support.write_rich(tmp_path_factory.mktemp("rich"), tiny_bert)
 
 
 @pytest.fixture(scope="session")

@@ -24,8 +24,8 @@ CHARACTERS = {"kind": "text", "tokenizer": "characters"}
 
 
 def write_tiny_model(folder, model_type="bert"):
-    from tfpipe.models import bert_family
-    from tfpipe.models.encoder import TextClassifier
+    from tfpipe.models.text import bert_family
+    from tfpipe.models.text.encoder import TextClassifier
 
     folder.mkdir(exist_ok=True)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *CALM, *RUDE, "unused", "##s"]
@@ -94,6 +94,39 @@ def write_reviews(folder, tokenizer):
     }
     (folder / "spec.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
     tfpipe.shard(folder / "spec.yaml", folder / "shards")
+    return folder
+
+
+def rich_table(rows, seed):
+    """`price` is in millions and follows the text; `rich` follows `amount` and `lang`."""
+    rng, table = np.random.default_rng(seed), review_table(rows, seed)
+    table = table.assign(
+        amount=rng.random(rows) * 2, price=5e6 + 2e5 * table.toxic + 1e4 * rng.normal(size=rows)
+    )
+    table["rich"] = ((table.amount > 1) & (table.lang != "tr")).astype(int)
+    table["tone"] = table.toxic.map({0: "calm", 1: "rude"}).where(rng.random(rows) < 0.6)
+    table["a"], table["b"] = table.score.where(rng.random(rows) < 0.7), 1 - table.score
+    return table
+
+
+def write_rich(folder, tokenizer):
+    for split, rows, seed in (("train", 203, 0), ("validation", 77, 1)):
+        rich_table(rows, seed).assign(w=np.arange(rows) % 3).to_csv(
+            folder / f"{split}.csv", index=False
+        )
+    rich_table(41, 2)[["id", "text"]].to_csv(folder / "test.csv", index=False)
+    features = {
+        "id": "string",
+        "text": {"kind": "text", "tokenizer": tokenizer, "max_length": 20},
+        **dict.fromkeys(("rich", "lang"), "label"),
+        **dict.fromkeys(("amount", "w"), "number"),
+        "price": {"kind": "number", "bins": 10},
+        "tone": {"kind": "label", "missing": True},
+        "marks": {"kind": "multilabel", "columns": ["a", "b"], "threshold": 0.5, "missing": True},
+    }
+    splits = {split: f"{split}.csv" for split in ("train", "validation", "test")}
+    folds = {"count": 2, "split_copies": True}
+    convert(folder, None, features, spec={"splits": splits, "folds": folds})
     return folder
 
 

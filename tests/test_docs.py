@@ -10,8 +10,8 @@ import tensorflow as tf
 import test_data_specs
 
 from tfpipe import cli
-from tfpipe.proposal import pretrained
-from tfpipe.trainer import hardware
+from tfpipe.backends.tensorflow import hardware
+from tfpipe.spec.inferring import pretrained
 
 
 def blocks(page, language):
@@ -26,7 +26,9 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
         "test.csv"
     )
     (tmp_path / "spec.yaml").write_text(blocks("spec", "yaml")[0])
-    for line in "".join(blocks("spec", "sh") + blocks("training", "sh")).splitlines():
+    for line in "".join(
+        blocks("spec", "sh") + blocks("training", "sh") + blocks("targets", "sh")
+    ).splitlines():
         assert cli.main(shlex.split(line)[1:]) == 0, line
     assert pd.read_csv("submission.csv").shape == (9, 2)
 
@@ -38,6 +40,8 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
         exec(code, names)
     assert names["optimizer"].iterations == 2
     assert {tuple(batch["ids"].shape) for batch in names["batches"]} <= {(16, 8), (16, 32)}
+    exec(*blocks("training", "python"), names)
+    assert names["study"].best_value > 0
     exec(*blocks("format", "python"), names)
     assert names["batch"]["toxic"].shape == tf.TensorShape([8])
 

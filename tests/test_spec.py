@@ -1,7 +1,7 @@
 import pytest
 
 from tfpipe import UserError
-from tfpipe.spec import parse_spec, read_description
+from tfpipe.spec.parsing import parse_spec, read_description
 
 SPEC = """
 splits:
@@ -49,7 +49,7 @@ def test_a_spec_as_people_save_it(tmp_path, content):
         ("  text:", "  row_id:", "reserved"),
         ("  text:", "  toxic:", "'toxic' is repeated"),
         ("validation", "../up", "may hold only"),
-        ("stratify: toxic", "stratify: text", "takes label features"),
+        ("stratify: toxic", "stratify: text", "takes labels and numbers"),
         ("{kind: label,", "{kind: label", "not valid YAML"),
     ],
 )

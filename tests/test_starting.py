@@ -10,7 +10,7 @@ import yaml
 
 import tfpipe
 from tfpipe import UserError, cli
-from tfpipe.proposal import pretrained
+from tfpipe.spec.inferring import pretrained
 
 ENGLISH = [
     f"This is what I think of the film, and it is number {n} on my list." for n in range(200)
@@ -112,7 +112,8 @@ def test_inputs_are_found_and_are_never_ids_or_other_labels(tiny_bert, columns, 
         (["1", "2", "3", "1,2", "2,3"], {"kind": "multilabel", "separator": ","}),
         (["['a']", "[]"], {"kind": "multilabel"}),
         ([0, 0.25, 0.8, 1], {"kind": "label", "threshold": 0.5}),
-        (np.arange(50) * 1.7, "holds amounts"),
+        (np.arange(50) * 1.7, {"kind": "number", "bins": 10}),
+        ([f"name {n}" for n in range(200)], "names no classes"),
     ],
 )
 def test_the_targets_kind_is_found(tiny_bert, cells, expected):

@@ -7,8 +7,8 @@ loading never waits for the trainer.
 from importlib import import_module
 from typing import Any
 
-from tfpipe import runtime
-from tfpipe.errors import UserError
+from tfpipe.plumbing import runtime
+from tfpipe.plumbing.errors import UserError
 
 __version__ = "0.2.0"
 
@@ -17,16 +17,16 @@ _HOMES = {
     "adopt": "tfpipe.converter.adoption",
     "bucket": "tfpipe.loader.operators",
     "demo": "tfpipe.showcase",
-    "evaluate": "tfpipe.trainer.evaluation",
-    "export": "tfpipe.trainer.exporting",
-    "init": "tfpipe.proposal.initializing",
+    "evaluate": "tfpipe.prediction.evaluation",
+    "export": "tfpipe.exports.exporting",
+    "init": "tfpipe.spec.inferring.initializing",
     "inspect": "tfpipe.inspection.report",
     "load": "tfpipe.loader.loading",
-    "load_model": "tfpipe.trainer.run",
-    "predict": "tfpipe.trainer.prediction",
+    "load_model": "tfpipe.exports.keras_format",
+    "predict": "tfpipe.prediction.predicting",
     "rebalance": "tfpipe.loader.operators",
     "shard": "tfpipe.converter.conversion",
-    "train": "tfpipe.starting",
+    "train": "tfpipe.training.starting",
     "verify": "tfpipe.shards.verification",
 }
 __all__ = ["UserError"]

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tfpipe
-from tfpipe import launcher
-from tfpipe.errors import UserError
+from tfpipe.plumbing import launcher
+from tfpipe.plumbing.errors import UserError
 
 Parser = argparse.ArgumentParser
 Action = Callable[..., int | None]
@@ -46,7 +46,7 @@ def _print_shards(manifest: Any) -> None:
 
 
 def _print_metrics(metrics: dict[str, Any]) -> None:
-    from tfpipe.trainer.reporting import describe_metrics
+    from tfpipe.prediction.describing import describe_metrics
 
     print(describe_metrics(metrics))
 
@@ -68,13 +68,14 @@ def _init(parser: Parser) -> Action:
     parser.add_argument("data", metavar="DATA", help="a table, or a folder with a folder a class")
     parser.add_argument("test", metavar="TEST", nargs="?", help="the same, to predict on")
     parser.add_argument("-o", "--output", metavar="SPEC.yaml", help="default: only print it")
-    parser.add_argument("--target", metavar="COLUMN", help="the column to predict")
+    parser.add_argument("--target", metavar="COLUMN", help="the column, or columns, to predict")
+    parser.add_argument("--weight", metavar="COLUMN", help="the column of the rows' weights")
     parser.add_argument("--inputs", metavar="A,B", help="the columns to read (default: inferred)")
     parser.add_argument("--model", metavar="NAME", help="whose tokenizer to use")
 
     def run(data: str, output: str | None = None, **options: Any) -> None:
-        from tfpipe import storage
-        from tfpipe.proposal.initializing import as_yaml, propose, write_new
+        from tfpipe.plumbing import storage
+        from tfpipe.spec.inferring.initializing import as_yaml, propose, write_new
 
         proposal = propose(data, **options)
         print(
@@ -140,7 +141,7 @@ def _verify(parser: Parser) -> Action:
 
 
 def _train(parser: Parser) -> Action:
-    """train a classifier on a table, a folder or shards, or resume a run"""
+    """train a model on a table, a folder or shards, or resume a run"""
     from tfpipe.recipe import Recipe
 
     parser.add_argument(
@@ -172,22 +173,26 @@ def _train(parser: Parser) -> Action:
 
 
 def _evaluate(parser: Parser) -> Action:
-    """score a run on a split, a table or a folder"""
-    parser.add_argument("run", metavar="RUN")
+    """score a run, or several, on a split, a table or a folder"""
     parser.add_argument(
-        "shards",
-        metavar="DATA",
-        nargs="?",
-        help="shards, a table or a folder (default: the run's own shards)",
+        "paths",
+        nargs="+",
+        metavar="RUN [DATA]",
+        help="runs, which are averaged; then shards, a table or a folder (default: the run's own)",
     )
+    parser.add_argument("--out-of-fold", action="store_true", help="each run predicts its own fold")
     parser.add_argument("--split", metavar="NAME", help="default: the one it was validated on")
     parser.add_argument("--fold", type=int, metavar="K", help="a fold of the training split")
     parser.add_argument("--by", nargs="+", metavar="FEATURE", help="also for each class of a label")
     parser.add_argument("--json", action="store_true", dest="as_json")
     _model_options(parser)
 
-    def run(as_json: bool = False, **options: Any) -> None:
-        metrics = tfpipe.evaluate(**options)
+    def run(paths: list[str], as_json: bool = False, **options: Any) -> None:
+        from tfpipe.plumbing import storage
+
+        last = storage.join(storage.absolute(paths[-1]), "run.json")
+        data = paths.pop() if len(paths) > 1 and not storage.exists(last) else None
+        metrics = tfpipe.evaluate(paths, data, **options)
         if as_json:
             print(json.dumps(metrics, indent=1))
         else:
@@ -197,7 +202,7 @@ def _evaluate(parser: Parser) -> Action:
 
 
 def _predict(parser: Parser) -> Action:
-    """write probabilities for shards, a table or a folder of pictures"""
+    """write predictions for shards, a table or a folder of pictures"""
     parser.add_argument("runs", nargs="+", metavar="RUN", help="several are averaged")
     parser.add_argument("data", metavar="INPUT")
     _output(parser, "OUT.csv", "file for the predictions")
@@ -210,7 +215,7 @@ def _predict(parser: Parser) -> Action:
     _model_options(parser)
 
     def run(**options: Any) -> None:
-        from tfpipe.trainer.prediction import predict_to_file
+        from tfpipe.prediction.predicting import predict_to_file
 
         print(f"Wrote {predict_to_file(**options):,} rows to {options['output']}.")
 
@@ -220,7 +225,7 @@ def _predict(parser: Parser) -> Action:
 def _export(parser: Parser) -> Action:
     """write a run's model for use elsewhere"""
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("--format", required=True, choices=("saved-model", "keras", "transformers"))
+    parser.add_argument("--format", required=True, help="saved-model, keras or transformers")
     _output(parser, "DIR", "a new or empty folder")
     _model_options(parser, runs_it=False)
     return lambda **options: tfpipe.export(**options)
@@ -254,17 +259,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         workers = options.pop("local_workers", None)
         if workers is not None and launcher.worker_number() is None:
-            from tfpipe.starting import settle
+            from tfpipe.plumbing.importing import Functions
+            from tfpipe.training.starting import settle
 
             given = {
                 k: v
                 for k, v in options.items()
                 if k not in ("shards", "output", "config", "import")
             }
-            settle(options["shards"], options.get("output"), options.get("config"), given)
+            settle(
+                options["shards"], options.get("output"), options.get("config"), given, Functions()
+            )
             return launcher.launch(arguments, workers)
         if module := options.pop("import", None):
-            from tfpipe.models.custom import import_module
+            from tfpipe.plumbing.importing import import_module
 
             import_module(module)
         return action(**options) or 0

@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tfpipe import limits, options, storage
-from tfpipe.errors import UserError, check_range
+from tfpipe.plumbing import limits, options, storage
+from tfpipe.plumbing.errors import UserError, check_choice, check_range, listing
+from tfpipe.plumbing.importing import Functions
 
 Strategy = Literal["auto", "tpu", "mirrored", "multi-worker", "single"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
-Monitor = Literal["auc", "average_precision", "macro_f1", "accuracy", "loss"]
 
 # What a run folder holds if the run was given no shards.
 SPEC, SHARDS = "spec.yaml", "shards"
@@ -44,9 +44,11 @@ class Recipe:
         dataclasses.MISSING,
         "Hugging Face name, folder, earlier run, or package.module:function (default: by the data)",
     )
-    target: str = _option(
-        dataclasses.MISSING, "the label, or column, to predict (default: the only one)"
+    target: tuple[str, ...] = _option(
+        dataclasses.MISSING, "the labels or numbers, or columns, to predict (default: the only one)"
     )
+    target_weights: tuple[float, ...] = _option((), "of each target's loss (default: 1 each)")
+    weight: str | None = _option(None, "a number feature, or column, with each row's weight")
     inputs: tuple[str, ...] = _option(
         (), "features, or columns, to read (default: the text or picture)"
     )
@@ -63,22 +65,28 @@ class Recipe:
     buckets: int | None = _option(None, "most batch widths (default: 8)")
     accumulate: int = _option(1, "batches for each weight update")
 
-    balance: tuple[str, ...] = _option((), "label features, or none (default: a label target)")
+    balance: tuple[str, ...] = _option(
+        (), "labels or binned numbers, or none (default: the first target, if a label)"
+    )
     shares: tuple[float, ...] = _option((), "a weight for each balanced class, in class order")
     temperature: float | None = _option(None, "shares follow count ** (1 / temperature)")
     # With more, a model soon knows the rare rows by heart. See docs/benchmarks.md.
     max_repeats: int = _option(3, "most times that a row comes in an epoch")
     ramp_epochs: int = _option(0, "epochs over which shares move from natural to balanced")
     augment: tuple[str, ...] = _option(
-        (), "crop, flip, flip_vertical, rotate, or none (default: crop, if the feature has one)"
+        (),
+        "crop, flip, flip_vertical, rotate, a function, or none (default: crop, if there is one)",
     )
 
     learning_rate: float | None = _option(None, "at its peak (default: by the model's size)")
     warmup: float = _option(0.1, "share of the updates in which the rate rises; it then falls to 0")
     weight_decay: float = _option(0.01, "AdamW's; not on biases, norms or embeddings")
     clip_norm: float = _option(1.0, "largest global gradient norm; 0 for no clipping")
+    loss: tuple[str, ...] = _option(
+        (), "package.module:function or default, for all targets or for each"
+    )
     label_smoothing: float = _option(0.0, "share of the target spread over all classes")
-    soft_labels: bool = _option(False, "learn the scores of a label that has a threshold")
+    soft_labels: bool = _option(False, "learn the scores of labels that have a threshold")
     dropout: float | None = _option(None, "every dropout rate (default: the checkpoint's)")
     pooling: Literal["first", "mean"] | None = _option(None, "of text (default: first token)")
     freeze_layers: int | None = _option(
@@ -86,7 +94,7 @@ class Recipe:
     )
     gradient_checkpointing: bool = _option(False, "recompute each text layer, to save memory")
 
-    monitor: Monitor | None = _option(None, "picks the best model (default: auc, else macro_f1)")
+    monitor: str | None = _option(None, "picks the best model (default: auc, macro_f1 or rmse)")
     eval_steps: int | None = _option(None, "also validate every this many updates")
     patience: int | None = _option(None, "stop after this many epochs without a better one")
     seed: int = _option(0, "of the data order, new weights and dropout")
@@ -109,9 +117,29 @@ class Recipe:
                 )
         if len(self.profile_steps) not in (0, 2):
             raise UserError("`profile_steps` is a first and a last update, as in 10,20.")
+        if len({*self.target}) < len(self.target):
+            raise UserError("`target` names a feature twice.")
+        for name, counts in (("target_weights", (0,)), ("loss", (0, 1))):
+            if self.target and len(getattr(self, name)) not in (*counts, len(self.target)):
+                raise UserError(f"`{name}` needs one entry for each of {listing(self.target)}.")
+        for weight in self.target_weights:
+            check_range(0, 1e12, target_weights=weight)
+        if self.target_weights[:1] == (0,):
+            raise UserError("the first target picks the best model, so its weight cannot be 0.")
+        if self.weight in self.target:
+            raise UserError(f"{self.weight!r} cannot be both a target and the `weight`.")
+        if self.monitor:
+            object.__setattr__(self, "monitor", self.monitor.strip().lower())
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON has it, with a single target as a string."""
+        fields = {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
+        return fields | {"target": self.target[0]} if len(self.target) == 1 else fields
 
 
-def gather_options(config: storage.PathLike | None, overrides: dict[str, Any]) -> tuple[dict, str]:
+def gather_options(
+    config: storage.PathLike | None, overrides: dict[str, Any], functions: Functions
+) -> tuple[dict, str]:
     """The unchecked fields of a recipe, and what messages call them."""
     where, given = "Training options", {}
     if config is not None:
@@ -121,17 +149,35 @@ def gather_options(config: storage.PathLike | None, overrides: dict[str, Any]) -
         if any(overrides.get(name) for name in pair):
             given = {name: value for name, value in given.items() if name not in pair}
     given |= overrides
+    if isinstance(target := given.get("target"), str):
+        given["target"] = split_names(target)
+    if isinstance(losses := given.get("loss"), Mapping):
+        for name in losses:
+            check_choice("target in `loss`:", name, given.get("target") or ())
+        given["loss"] = [losses.get(name, "default") for name in given["target"]]
+    for name in {"model", "augment", "loss"} & given.keys():
+        is_list = isinstance(given[name], list | tuple)
+        named = [
+            functions.name(f) if callable(f) else f
+            for f in (given[name] if is_list else [given[name]])
+        ]
+        given[name] = named if is_list else named[0]
     for name in ("balance", "eval_split", "augment"):
         if name in given and given[name] in (None, False):
             given[name] = "none"
     for field in dataclasses.fields(Recipe):
         if field.default == () and isinstance(text := given.get(field.name), str):
-            given[field.name] = [part.strip() for part in text.split(",")]
+            given[field.name] = split_names(text)
     return {k: v for k, v in given.items() if v is not None or k not in ("model", "target")}, where
 
 
-def names_function(model: str) -> bool:
-    return bool(re.fullmatch(r"[\w.]+:\w+", model))
+def split_names(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
+
+
+def rejoined(names: tuple[str, ...], known: Collection[str]) -> tuple[str, ...]:
+    """A column's own name may hold commas."""
+    return next(((each,) for each in known if tuple(split_names(each)) == names), names)
 
 
 def is_none(value: str | tuple[str, ...] | None) -> bool:

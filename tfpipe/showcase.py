@@ -13,9 +13,9 @@ from typing import Any
 import yaml
 
 import tfpipe
-from tfpipe import storage
-from tfpipe.arguments import checked
-from tfpipe.errors import UserError, listing
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.arguments import checked
+from tfpipe.plumbing.errors import UserError, listing
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 # All are tfpipe's own dependencies. The counts are uneven on purpose.

@@ -10,12 +10,13 @@ import support
 import tensorflow as tf
 
 import tfpipe
-from tfpipe import UserError, cli, locking, runtime, storage
+from tfpipe import UserError, cli
 from tfpipe.converter import conversion
 from tfpipe.loader import plan, records
 from tfpipe.loader.opening import Shards
+from tfpipe.plumbing import locking, runtime, storage
+from tfpipe.plumbing.storage import clients
 from tfpipe.shards import index
-from tfpipe.storage import clients
 
 LABELS = {"splits": {"train": pd.DataFrame({"y": [0, 1]})}, "features": {"y": "label"}}
 

@@ -8,8 +8,9 @@ import pandas as pd
 import support
 
 import tfpipe
-from tfpipe import cli, storage
+from tfpipe import cli
 from tfpipe.converter import conversion
+from tfpipe.plumbing import storage
 
 
 def test_every_command_gives_the_local_result(

@@ -16,8 +16,10 @@ import support
 import yaml
 
 import tfpipe
-from tfpipe import UserError, storage
-from tfpipe.converter import building, workspace
+from tfpipe import UserError
+from tfpipe.converter import job as jobs
+from tfpipe.converter import workspace
+from tfpipe.plumbing import storage
 
 FEATURES = {"id": "string", "text": support.CHARACTERS, "toxic": "label"}
 
@@ -142,7 +144,7 @@ def test_a_full_disk_at_any_write_leaves_a_whole_dataset_and_resumes(tmp_path, m
     support.convert(tmp_path / "old", old, FEATURES)
     support.convert(tmp_path / "new", new, FEATURES, shard_size=2000)
     versions = [support.contents(tmp_path / name / "shards") for name in ("old", "new")]
-    encode, encoded, budget = building.encode_chunk, [], [0]
+    encode, encoded, budget = jobs.encode_chunk, [], [0]
 
     def failing(action):
         def act(*arguments, **options):
@@ -155,7 +157,7 @@ def test_a_full_disk_at_any_write_leaves_a_whole_dataset_and_resumes(tmp_path, m
 
     for name in ("create", "write", "move", "remove", "remove_files"):
         monkeypatch.setattr(storage, name, failing(getattr(storage, name)))
-    monkeypatch.setattr(building, "encode_chunk", lambda *a: encoded.append(r := encode(*a)) or r)
+    monkeypatch.setattr(jobs, "encode_chunk", lambda *a: encoded.append(r := encode(*a)) or r)
     for allowed in range(1000):
         folder = shutil.copytree(tmp_path / "old", tmp_path / f"try-{allowed}")
         budget[0], encoded[:] = allowed, []

@@ -9,8 +9,8 @@ import support
 import tensorflow as tf
 
 import tfpipe
-from tfpipe import storage
 from tfpipe.converter import shuffling
+from tfpipe.plumbing import storage
 
 FEATURES = {"n": {"kind": "number", "dtype": "int64"}, "y": "label"}
 

@@ -8,8 +8,8 @@ import support
 import tensorflow as tf
 
 import tfpipe
+from tfpipe.backends.tensorflow import hardware
 from tfpipe.shards import index
-from tfpipe.trainer import hardware
 
 
 def make(folder, rows):

@@ -239,7 +239,7 @@ def test_a_damaged_shard_is_named(tmp_path, compression):
 def test_loading_imports_neither_transformers_nor_the_trainer(reviews):
     program = (
         "import json, sys, tfpipe; next(iter(tfpipe.load(sys.argv[1], batch_size=4)));"
-        "names = {'transformers', 'tfpipe.trainer', 'tfpipe.models'};"
+        "names = {'transformers', 'tfpipe.training', 'tfpipe.models'};"
         "print(json.dumps(sorted(names & set(sys.modules))))"
     )
     assert support.run_python(program, reviews / "shards") == []

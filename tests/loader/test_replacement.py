@@ -11,7 +11,7 @@ import tensorflow as tf
 import tfpipe
 from tfpipe import UserError
 from tfpipe.shards import index
-from tfpipe.trainer import loop
+from tfpipe.training import loop
 
 FEATURES = {"x": {"kind": "array", "columns": ["a", "b"]}, "y": "label"}
 STOPPED = "does not read as it did when the shards were opened"

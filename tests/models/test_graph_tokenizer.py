@@ -10,7 +10,7 @@ from tfpipe.features.text import Text
 from tfpipe.tokenizer import bundle, encoder
 
 pytest.importorskip("tensorflow_text")
-from tfpipe.models.graph_tokenizer import GraphTokenizer
+from tfpipe.exports.graph_tokenizer import GraphTokenizer
 
 NAMES = [
     "google-bert/bert-base-uncased",

@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 import support
 
+from tfpipe.features.image import Image
 from tfpipe.models import hub, vision
+from tfpipe.models.network import Request
+from tfpipe.tasks.base import Head
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -12,7 +15,8 @@ def pooled_and_input(name, mean, deviation):
     import keras
 
     pixels = np.stack([support.photo(seed, 224, 224) for seed in range(2)])
-    model = vision.from_checkpoint(name, (224, 224, 3), 2).model
+    request = Request(inputs=[Image(name="x", columns=("x",))], heads=[Head(("a", "b"), "")])
+    model = vision.ImageNetwork.create(name, request).model
     pooled = keras.Model(model.input, model.get_layer("classifier").input)(pixels)
     return pooled, torch.tensor((pixels / 255 - mean) / deviation).float().permute(0, 3, 1, 2)
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,8 +15,10 @@ import pytest
 import support
 
 import tfpipe
-from tfpipe import UserError, storage
-from tfpipe.trainer import checkpoints, exporting, files
+from tfpipe import UserError
+from tfpipe.exports import transformers_format
+from tfpipe.plumbing import folders, storage
+from tfpipe.runs import checkpoints
 
 OPTIONS = {"model": "own_models:two_layers", "target": "y", "precision": "float32"}
 FORMAT_1 = OPTIONS | {"learning_rate": 0.05, "batch_size": 8, "epochs": 3, "eval_split": "none"}
@@ -71,7 +74,7 @@ def test_only_damage_is_called_damage(old, monkeypatch):
 
 
 def test_a_checkpoint_is_synced_before_the_earlier_one_goes(tmp_path, monkeypatch):
-    checkpoints.save(str(tmp_path), [], "update-1", {})
+    checkpoints.save(str(tmp_path), SimpleNamespace(shapes=dict), "update-1", {})
     synced = []
 
     def note(path):
@@ -80,7 +83,7 @@ def test_a_checkpoint_is_synced_before_the_earlier_one_goes(tmp_path, monkeypatc
 
     monkeypatch.setattr(storage, "sync", note)
     monkeypatch.setattr(storage.files, "sync", note)
-    checkpoints.save(str(tmp_path), [], "update-2", {})
+    checkpoints.save(str(tmp_path), SimpleNamespace(shapes=dict), "update-2", {})
     assert synced == ["update-2.np", tmp_path.name[:11], "latest.json", tmp_path.name[:11]]
     assert sorted(os.listdir(tmp_path)) == ["latest.json", "update-2.npz"]
 
@@ -109,7 +112,7 @@ def test_an_interrupted_export_leaves_nothing_and_can_be_repeated(trained, tmp_p
     def move_or_die(source, target, replace=os.replace):
         return die() if target == str(tmp_path / "out" / "config.json") else replace(source, target)
 
-    cases = ((exporting, "read_bundle", die, []), (os, "replace", move_or_die, ["out"]))
+    cases = ((transformers_format, "read_bundle", die, []), (os, "replace", move_or_die, ["out"]))
     for owner, name, action, left in cases:
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, action)
@@ -120,7 +123,7 @@ def test_an_interrupted_export_leaves_nothing_and_can_be_repeated(trained, tmp_p
     tfpipe.export(trained, tmp_path / "out", format="transformers")
     assert not [name for name in os.listdir(tmp_path / "out") if name.startswith(".")]
     with pytest.raises(UserError, match="holds other files"):
-        files.check_is_empty(str(tmp_path / "out"), "it")
+        folders.check_is_empty(str(tmp_path / "out"), "it")
 
 
 def test_a_stopped_prediction_clears_up_and_a_killed_one_is_cleared_up_after(old, tmp_path):

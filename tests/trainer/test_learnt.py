@@ -11,7 +11,7 @@ import tfpipe
 from tfpipe import UserError, cli
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
-from tfpipe.trainer.learnt import Learnt
+from tfpipe.runs.learnt import Learnt
 
 FEATURES = {"id": "string", "x": {"kind": "array", "columns": ["a", "b"]}, "y": "label"}
 PARTS = {"holdout": {"validation": 0.2}, "folds": {"count": 2}}

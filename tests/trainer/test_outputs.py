@@ -18,8 +18,8 @@ import tfpipe
 from tfpipe import UserError, cli
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
-from tfpipe.trainer import evaluation
-from tfpipe.trainer.table import Strings
+from tfpipe.prediction import scoring
+from tfpipe.prediction.passed import Strings
 
 EXACT = {"precision": "float32"}
 
@@ -281,5 +281,5 @@ def test_predictions_replace_only_predictions(trained, reviews, tmp_path):
 
 def test_metrics_are_the_same_when_the_logits_are_not_kept(trained, reviews, monkeypatch):
     expected = tfpipe.evaluate(trained, reviews / "shards", by="lang", **EXACT)
-    monkeypatch.setattr(evaluation, "_MOST_LOGITS_KEPT", 0)
+    monkeypatch.setattr(scoring, "MOST_OUTPUTS_KEPT", 0)
     assert tfpipe.evaluate(trained, reviews / "shards", by="lang", **EXACT) == expected

@@ -10,8 +10,9 @@ import tensorflow as tf
 
 import tfpipe
 from tfpipe import UserError
+from tfpipe.backends.kernels import Kernels
 from tfpipe.models.keras_file import all_layers
-from tfpipe.trainer.run import Run
+from tfpipe.runs.run import Run
 
 X = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
 Y = (X[:, 0] > 0).astype(int)
@@ -52,7 +53,7 @@ def test_a_stage_changes_only_what_it_is_asked_to_and_only_for_itself(train, tmp
     assert first.get_layer("drop").rate == 0.25
     assert first.get_layer("first").compute_dtype == "float32"
     network = Run.open(tmp_path / "first").network()
-    network.configure("bfloat16", has_static_shapes=False)
+    network.configure("bfloat16", Kernels())
     dtypes = {
         name: network.model.get_layer(name).compute_dtype for name in ("first", "wide", "exact")
     }

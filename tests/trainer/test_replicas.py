@@ -13,7 +13,8 @@ import pytest
 import support
 
 import tfpipe
-from tfpipe.trainer import checkpoints, files
+from tfpipe.plumbing import folders
+from tfpipe.runs import checkpoints
 
 # 203 rows leave filler in each epoch's last batch, and 13 batches an epoch do not divide by 2.
 RECIPE = {
@@ -128,7 +129,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(reviews, tiny_bert, tmp_path, monk
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "files", SimpleNamespace(**vars(files) | {"write": die}))
+        patch.setattr(checkpoints, "folders", SimpleNamespace(**vars(folders) | {"write": die}))
         with pytest.raises(KeyboardInterrupt):
             train(run)
     found = train(run)

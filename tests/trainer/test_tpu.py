@@ -6,20 +6,27 @@ from types import SimpleNamespace
 import pytest
 import support
 
-from tfpipe import UserError, runtime
-from tfpipe.trainer import hardware
+from tfpipe import UserError
+from tfpipe.backends.tensorflow import hardware
+from tfpipe.plumbing import runtime
 
 # Marks that the graph rewrite removes before compiling.
 STRUCTURE = {"TPUReplicateMetadata", "TPUReplicatedInput", "TPUReplicatedOutput"}
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
-def test_every_step_traces_statically_under_tpu_strategy(reviews, tmp_path, hosts):
+def test_every_step_traces_statically_under_tpu_strategy(reviews, rich, tmp_path, hosts):
     families = {"bert": "toxic", "roberta": "lang", "xlm-roberta": "tags", "distilbert": "toxic"}
     jobs = [
         (reviews / "shards", support.write_tiny_model(tmp_path / name, name), target)
         for name, target in families.items()
     ]
+    every_task = (
+        rich / "shards",
+        support.write_tiny_model(tmp_path / "all"),
+        "rich,tone,price,marks",
+    )
+    jobs += [every_task] * (hosts == 1)
     if hardware._has_tpu_wheel():
         for number in range(4):
             (tmp_path / "in" / str(number % 2)).mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,10 @@ import support
 import tensorflow as tf
 
 import tfpipe
-from tfpipe import UserError, locking
-from tfpipe.trainer.optimizer import AdamW, Schedule
+from tfpipe import UserError
+from tfpipe.backends.tensorflow.hardware import Hardware
+from tfpipe.plumbing import locking
+from tfpipe.training import optimizer
 
 
 @pytest.fixture
@@ -93,30 +95,48 @@ def test_balancing_leaves_probabilities_at_the_true_rates(tmp_path, options):
     np.testing.assert_allclose(found, expected, atol=0.02)
 
 
-def test_the_optimizer_equals_keras_adamw_on_one_replica():
+class Optimizing:
+    """One weight, in variables with the CPU's kernels, or else in plain tensors."""
+
+    def __init__(self, start, is_compiled, precision="float32", **timing):
+        backend = Hardware(
+            "tpu" if is_compiled else "single", tf.distribute.get_strategy(), precision
+        )
+        self.adam = optimizer.AdamW({"w": keras.Variable(start)}, [], 0.1, 1, backend)
+        self.facts, hold = optimizer.schedule(**timing), tf.constant if is_compiled else tf.Variable
+        self.state = {k: hold(v) for k, v in (self.adam.first_state() | {"w": start}).items()}
+
+    def apply(self, gradient):
+        self.state, is_bad = self.adam.apply(
+            self.state, self.facts, [tf.constant(gradient, tf.float32)]
+        )
+        return is_bad
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_optimizer_equals_keras_adamw_on_one_replica(is_compiled):
     rng = np.random.default_rng(0)
     start = rng.normal(size=(3, 4)).astype("float32")
-    ours, theirs = keras.Variable(start), keras.Variable(start)
-    schedule = Schedule(peak_rate=0.1, warmup=0.4, updates=5)
-    optimizer = AdamW([ours], [], schedule, weight_decay=0.1, clip_norm=1, scales_loss=False)
+    ours = Optimizing(start, is_compiled, peak_rate=0.1, warmup=0.4, updates=5)
+    theirs = keras.Variable(start)
     reference = keras.optimizers.AdamW(weight_decay=0.1, global_clipnorm=1, epsilon=1e-8)
     for rate, size in zip([0.05, 0.1, 0.075, 0.05, 0.025], [5, 0.1, 1, 0.01, 3], strict=True):
         gradient = tf.constant(size * rng.normal(size=(3, 4)), tf.float32)
-        optimizer.apply([gradient])
+        ours.apply(gradient)
         reference.learning_rate = rate
         reference.apply([gradient], [theirs])
-    np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
+    np.testing.assert_allclose(ours.state["w"].numpy(), theirs.numpy(), atol=1e-5)
 
 
-def test_an_overflow_skips_the_update_and_halves_the_loss_scale():
-    weight = keras.Variable(np.ones((1, 1), "float32"))
-    optimizer = AdamW(
-        [weight], [], Schedule(peak_rate=1, warmup=0, updates=9), 0.1, 1, scales_loss=True
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_overflow_skips_the_update_and_halves_the_loss_scale(is_compiled):
+    ours = Optimizing(
+        np.ones((1, 1), "f4"), is_compiled, "float16", peak_rate=1, warmup=0, updates=9
     )
-    assert optimizer.apply([tf.constant([[np.inf]])]) == 0
-    assert (weight.numpy(), optimizer.loss_scale.numpy()) == (1, 2**14)
-    optimizer.apply([tf.constant([[2.0**13]])])
-    assert weight.numpy() < 1
+    assert ours.apply([[np.inf]]) == 0
+    assert (ours.state["w"].numpy(), ours.state["loss_scale"].numpy()) == (1, 2**14)
+    ours.apply([[2.0**13]])
+    assert ours.state["w"].numpy() < 1
 
 
 @pytest.mark.parametrize(

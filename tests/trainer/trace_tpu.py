@@ -10,21 +10,23 @@ import os
 import sys
 from types import SimpleNamespace
 
-import tfpipe.trainer  # noqa: F401  Sets TensorFlow up before its import.
+import tfpipe.backends.tensorflow  # noqa: F401  Sets TensorFlow up before its import.
 
 # isort: split
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
-from tfpipe import launcher
+from tfpipe.backends.tensorflow.distributing import distribute
+from tfpipe.backends.tensorflow.hardware import Hardware
 from tfpipe.loader.batching import Shape
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
-from tfpipe.options import build
+from tfpipe.plumbing import launcher
+from tfpipe.plumbing.importing import Functions
+from tfpipe.plumbing.options import build
+from tfpipe.prediction.passing import Pass
 from tfpipe.recipe import Recipe, gather_options
-from tfpipe.trainer import training
-from tfpipe.trainer.hardware import Hardware
-from tfpipe.trainer.inference import Predictor
+from tfpipe.training import session
 
 CORES = 8
 
@@ -103,13 +105,13 @@ def summarize(function, arguments, registry):
     }
 
 
-def replica_calls(feed):
-    batches = feed.iterator(0)
+def replica_calls(feed, hardware):
+    batches = distribute(feed, hardware.strategy, 0)
     # The stream really runs, and each core gets the shape that the plan foretold.
     for shape in itertools.islice(feed.shapes(0), 4):
         inputs = tf.nest.flatten(next(batches)["inputs"], expand_composites=True)
         assert len(inputs) % CORES == 0
-        assert all(each.shape in [shape, (shape.rows, 224, 224, 3)] for each in inputs)
+        assert all(each.shape in [shape, shape[:1], (shape.rows, 224, 224, 3)] for each in inputs)
     return [(batches, Shape(rows // CORES, width)) for rows, width in feed.plan.shapes]
 
 
@@ -124,20 +126,23 @@ def main():
         options = {"model": model, "target": target, "buckets": 2, "accumulate": 1 + number % 2}
         if target == "tags":
             options |= {"balance": "tags", "pooling": "mean", "gradient_checkpointing": True}
-        loop = training.prepare(
-            Shards.open(shards),
-            output,
-            build(Recipe, gather_options(None, options)[0], ""),
-            hardware,
-        )
-        steps = {"training": (loop.stepper.step, replica_calls(loop.feed))}
-        if loop.recipe.accumulate > 1:
-            steps["update"] = (loop.stepper.flush, [()])
-        predictor = Predictor(
+        if "," in target:
+            options |= {
+                "inputs": "text,lang",
+                "weight": "w",
+                "balance": "price,marks",
+                "soft_labels": True,
+            }
+        recipe = build(Recipe, gather_options(None, options, functions := Functions())[0], "")
+        loop = session.prepare(Shards.open(shards), output, recipe, hardware, functions)
+        steps = {"training": (loop.stepper.traced_learn, replica_calls(loop.feed, hardware))}
+        if recipe.accumulate > 1:
+            steps["update"] = (loop.stepper.traced_flush, [()])
+        predictor = Pass(
             loop.run, loop.network, hardware, Selection.of(Shards.open(shards), "train")
         )
-        for name, each in (("evaluation", loop.validate.predictor), ("prediction", predictor)):
-            steps[name] = (each.step, replica_calls(each.feed)[:2])
+        for name, each in (("evaluation", loop.validate.outputs), ("prediction", predictor)):
+            steps[name] = (each.forward.traced_step, replica_calls(each.feed, hardware)[:2])
         kept.append(steps)
         report[model] = {name: summarize(*step, registry) for name, step in steps.items()}
     print(json.dumps(report), flush=True)

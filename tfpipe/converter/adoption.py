@@ -11,17 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tfpipe import options, ragged, storage
-from tfpipe.arguments import checked
 from tfpipe.converter import workspace
 from tfpipe.converter.conversion import convert
 from tfpipe.converter.inputs import inputs_of
 from tfpipe.converter.readers import tfrecord
 from tfpipe.converter.settings import Settings
-from tfpipe.errors import UserError
 from tfpipe.features.cells import flags
+from tfpipe.plumbing import options, ragged, storage
+from tfpipe.plumbing.arguments import checked
+from tfpipe.plumbing.errors import UserError
 from tfpipe.shards.manifest import Manifest
-from tfpipe.spec import RESERVED_NAMES, Source, SpecLike, parse_spec, read_description
+from tfpipe.spec.parsing import SpecLike, parse_spec, read_description
+from tfpipe.spec.schema import RESERVED_NAMES, Source
 
 _PICTURE_START = r"(?s)^(\xff\xd8\xff|\x89PNG|RIFF....WEBP)"
 _LABEL_WORDS = ("label", "class", "target", "category")

@@ -8,24 +8,25 @@ from dataclasses import replace
 import pyarrow as pa
 
 import tfpipe
-from tfpipe import hashing, parallel, storage
-from tfpipe.arguments import checked
 from tfpipe.converter import workspace
-from tfpipe.converter.building import Job
 from tfpipe.converter.inputs import inputs_of
+from tfpipe.converter.job import Job
 from tfpipe.converter.settings import DEFAULT_SHARD_SIZE, Settings
 from tfpipe.converter.sources import chunks_of, first_block
 from tfpipe.converter.workspace import Workspace
-from tfpipe.errors import UserError, plain_disk_errors
 from tfpipe.features.base import Feature
 from tfpipe.features.cells import is_words
-from tfpipe.features.numeric import Array
+from tfpipe.features.numeric import DEFAULT_BINS, Array, Number
 from tfpipe.features.picture import Picture
 from tfpipe.features.string import String
 from tfpipe.features.text import Text
-from tfpipe.scratch import scratch_folder
+from tfpipe.plumbing import hashing, parallel, storage
+from tfpipe.plumbing.arguments import checked
+from tfpipe.plumbing.errors import UserError, plain_disk_errors
+from tfpipe.plumbing.scratch import scratch_folder
 from tfpipe.shards.manifest import File, Manifest
-from tfpipe.spec import Spec, SpecLike, parse_spec, read_description
+from tfpipe.spec.parsing import SpecLike, parse_spec, read_description
+from tfpipe.spec.schema import Spec
 
 # With less input, work files in a bucket would cost more time than a kill could lose.
 WORKS_LOCALLY_BYTES = 32 << 20
@@ -72,7 +73,9 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
     features = {}
     assets: dict[str, bytes] = {}
     for name, feature in spec.features.items():
-        features[name], needed = _with_from_file(feature, spec, base).prepare(base)
+        features[name], needed = _with_from_file(
+            _with_bins(feature, spec, settings), spec, base
+        ).prepare(base)
         features |= _kept_columns(feature)
         assets |= needed
     spec = replace(spec, features=features)
@@ -113,6 +116,17 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
         check_is_held()
         space.publish(manifest, current)
         return manifest
+
+
+def _with_bins(feature: Feature, spec: Spec, settings: Settings) -> Feature:
+    """For a number that is stratified on, or that is all there is to learn."""
+    if not isinstance(feature, Number) or feature.is_binned:
+        return feature
+    learnable = [each for each in spec.features.values() if each.role in ("class", "numbers")]
+    is_stratified = any(feature.name in part.stratify for part in spec.partitions)
+    # Bins could force files that are being adopted to be written again.
+    is_alone = learnable == [feature] and not settings.adopting
+    return replace(feature, bins=DEFAULT_BINS) if is_stratified or is_alone else feature
 
 
 def _with_from_file(feature: Feature, spec: Spec, base: str) -> Feature:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfpipe import hashing
-from tfpipe.errors import UserError
 from tfpipe.features import keys as row_keys
+from tfpipe.plumbing import hashing
+from tfpipe.plumbing.errors import UserError
 
 # Links may chain groups up to this share of the rows, or to twice the largest unchained one.
 _HARMLESS_SHARE = 0.02

@@ -11,11 +11,11 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from tfpipe import storage
 from tfpipe.converter.readers import columnar, delimited, folder, objects, tfrecord, workbook
 from tfpipe.converter.readers.block import CODECS, Block
-from tfpipe.errors import UserError, check_choice, listing
-from tfpipe.spec import Source
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.errors import UserError, check_choice, listing
+from tfpipe.spec.schema import Source
 
 _READERS: dict[str, Callable[..., Iterator[Block]]] = {
     "csv": partial(delimited.read, delimiter=","),

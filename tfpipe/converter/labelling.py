@@ -6,10 +6,10 @@ be wrong, the rows are encoded again with the classes listed, which names or ski
 
 from dataclasses import dataclass, replace
 
-from tfpipe.converter.encoding import Summary
-from tfpipe.errors import UserError, listing
+from tfpipe.converter.chunk_encoding import Summary
 from tfpipe.features.classes import Categorical, is_gap
-from tfpipe.spec import Spec
+from tfpipe.plumbing.errors import UserError, listing
+from tfpipe.spec.schema import Spec
 
 Choices = dict[str, dict[str, list[str]]]
 """By split and feature: the distinct cells."""

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfpipe import hashing, limits
 from tfpipe.converter.grouping import Groups
-from tfpipe.errors import UserError, listing
 from tfpipe.features import keys as row_keys
 from tfpipe.features.classes import as_number, is_gap
 from tfpipe.features.label import Label
-from tfpipe.spec import Folds, Holdout
+from tfpipe.plumbing import hashing, limits
+from tfpipe.plumbing.errors import UserError, listing
+from tfpipe.spec.schema import Folds, Holdout
 
 # A part may miss its size by this share before groups are passed over or swapped.
 _SLACK = 0.019

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import ragged
 from tfpipe.converter import partition
-from tfpipe.converter.layout import Rows
+from tfpipe.converter.rows import Rows
+from tfpipe.plumbing import ragged
 from tfpipe.shards import example, index, records
 
 _ROWS_PER_PASS = 1 << 18
@@ -59,7 +59,7 @@ def place_rows(rows: Rows, shard_bytes: int, rare_share: float | None) -> Placem
     sizes = np.concatenate([late.record_sizes(row_ids) for row_ids in passes])
     shard_bytes = max(shard_bytes, int(sizes.sum()) // _MAX_SHARDS)
     shards = ragged.equal_parts(np.arange(len(order)), sizes, shard_bytes)
-    strata = [each.strata() for each in rows.labels.values()]
+    strata = [each.of_row for each in rows.strata.values()]
     classes = partition.combine(strata, len(rows))[order]
     is_rare = _rare_classes(classes, sizes, rare_share)
     rare = [places[is_rare[classes[places]]] for places in shards]

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tfpipe.errors import UserError, brief, check_choice, check_range
+from tfpipe.plumbing.errors import UserError, brief, check_choice, check_range
 
 DEFAULT_SHARD_SIZE = "128MB"
 

@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import parallel, ragged, storage
+from tfpipe.plumbing import parallel, ragged, storage
 
 BUNDLE_BYTES = 128 << 20
 

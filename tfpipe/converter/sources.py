@@ -11,16 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tfpipe import storage
 from tfpipe.converter.inputs import Input, inputs_of
 from tfpipe.converter.readers.block import Block, find_columns
-from tfpipe.errors import UserError, suggest
 from tfpipe.features.base import Feature
 from tfpipe.features.cells import Column
 from tfpipe.features.files import file_cells, path_in
 from tfpipe.features.text import Text
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.errors import UserError, suggest
 from tfpipe.shards.example import concatenate
-from tfpipe.spec import Source, Spec
+from tfpipe.spec.schema import Source, Spec
 
 # `{column}`, or `{column[2]}` for one character of it.
 _TEMPLATE_FIELD = re.compile(r"\{([^{}]+?)(?:\[(\d+)\])?\}")

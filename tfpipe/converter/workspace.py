@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tfpipe import locking, storage
-from tfpipe.errors import UserError, listing
+from tfpipe.plumbing import locking, storage
+from tfpipe.plumbing.errors import UserError, listing
 from tfpipe.shards.manifest import MANIFEST, Manifest
 
 WORK = ".tfpipe-work"

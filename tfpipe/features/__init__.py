@@ -6,8 +6,6 @@ Only `fields` and `decode` touch TensorFlow, and they import it when called.
 from collections.abc import Mapping
 from typing import Any
 
-from tfpipe import options
-from tfpipe.errors import UserError, suggest
 from tfpipe.features.base import Feature
 from tfpipe.features.dicom import Dicom
 from tfpipe.features.image import Image
@@ -17,6 +15,8 @@ from tfpipe.features.numeric import Array, Number
 from tfpipe.features.string import String
 from tfpipe.features.text import Text
 from tfpipe.features.tokens import Tokens
+from tfpipe.plumbing import options
+from tfpipe.plumbing.errors import UserError, suggest
 
 KINDS: dict[str, type[Feature]] = {
     kind.kind: kind

@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import numpy as np
 import pyarrow as pa
 
-from tfpipe.errors import UserError
 from tfpipe.features.cells import Column
+from tfpipe.plumbing.errors import UserError
 
 if TYPE_CHECKING:
     import tensorflow as tf
+
+
+NO_VALUE = "(none)"
+"""The stratum of rows without one."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Encoded:
     """Per-row flags, which the manifest counts."""
     keys: np.ndarray | None = None
     """See `keys.py`. Only for content and numbers."""
+    binned: np.ndarray | None = None
+    """Numbers to stratify on, NaN where missing. Their bins are cut once all rows are read."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,12 @@ class Feature:
     max_columns: ClassVar[float] = 1
     role: ClassVar[Literal["content", "numbers", "name", "class"]]
     """What it says of a row. Rows with the same content are copies of each other."""
+    has_length: ClassVar[bool] = False
+    """Whether rows differ in length, and so are bucketed."""
+    is_column: ClassVar[bool] = False
+    """Whether it is a category or some numbers, which a dense layer can read."""
+    default_epochs: ClassVar[int] = 0
+    """At least, for a model that reads it."""
 
     name: str
     columns: tuple[str, ...]
@@ -73,8 +85,13 @@ class Feature:
 
     @property
     def may_be_absent(self) -> bool:
-        """From a split that is not trained on."""
-        return self.role == "class"
+        """From a split that is not trained on, since it may be a target."""
+        return self.role in ("class", "numbers")
+
+    @property
+    def stratum_names(self) -> tuple[str, ...]:
+        """What its rows are sorted into for balancing. Empty if it cannot be balanced on."""
+        return ()
 
     def prepare(self, base: str) -> tuple[Self, dict[str, bytes]]:
         """The feature with its defaults settled, and files to store beside the shards."""
@@ -86,6 +103,10 @@ class Feature:
     def outputs(self) -> list[str]:
         """The keys that `decode` returns."""
         return [self.name]
+
+    def default_outputs(self) -> list[str]:
+        """Those that `load` gives unasked. All may go to a TPU."""
+        return [key for key in self.outputs() if key != f"{self.name}/score"]
 
     def fields(self) -> dict[str, Any]:
         """For `tf.io.parse_example`. An empty record, which is a filler row, must parse too."""

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tfpipe import ragged
-from tfpipe.errors import UserError, brief
 from tfpipe.features import notation
+from tfpipe.plumbing import ragged
+from tfpipe.plumbing.errors import UserError, brief
 
 MAX_CELL_BYTES = 16 << 20
 TOO_LARGE = f"is over the limit of {MAX_CELL_BYTES >> 20} MB for one cell"

@@ -10,9 +10,9 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from tfpipe.errors import UserError, listing
 from tfpipe.features.base import Feature
 from tfpipe.features.cells import NO_NUMBER, Column
+from tfpipe.plumbing.errors import UserError, listing
 
 MAX_CLASSES = 100_000
 
@@ -68,6 +68,8 @@ class Categorical(Feature):
 
     classes: tuple[str, ...] | None = None
     threshold: float | None = None
+    missing: bool | None = None
+    """Whether a cell may be empty. Training and scores then pass over it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,6 +82,10 @@ class Categorical(Feature):
     @property
     def names(self) -> tuple[str, ...]:
         return self.classes or ()
+
+    @property
+    def score(self) -> str:
+        return f"{self.name}/score"
 
     def members(self, choice: str) -> list[str]:
         """The classes that one of `Encoded.choices` names."""
@@ -97,14 +103,21 @@ class Categorical(Feature):
         loose = {_folded(key): n for key, n in exact.items() if folded[_folded(key)] == 1}
         return [exact.get(key, loose.get(_folded(key), -1)) for key in map(spell, values)]
 
-    def check(self, column: Column, values: list[str], codes: np.ndarray) -> None:
+    def check(
+        self,
+        column: Column,
+        values: list[str],
+        codes: np.ndarray,
+        is_checked: np.ndarray | bool = True,
+    ) -> None:
         """Rejects the cells that name no class. `codes` say which of `values` each holds."""
         column.reject(
-            np.array([not value for value in values], bool)[codes],
-            "but a label needs a value. Fill it in, or leave such rows out with --on-error skip.",
+            (np.array([not value for value in values], bool) & is_checked)[codes],
+            "but a label needs a value. Fill it in, leave such rows out with --on-error skip, "
+            "or keep them with `missing: true`.",
         )
         if self.classes:
-            foreign = np.array(self.number_of(values)) < 0
+            foreign = (np.array(self.number_of(values)) < 0) & is_checked
             column.reject(
                 (foreign & np.array(list(map(is_gap, values)), bool))[codes],
                 "which marks a missing label. Fill it in, leave such rows out with "

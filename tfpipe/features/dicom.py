@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tfpipe.errors import check_range
 from tfpipe.features.files import Unusable
 from tfpipe.features.picture import Picture, Stored, check_pixels
+from tfpipe.plumbing.errors import check_range
 
 _FIRST_GROUPS = (b"\2\0", b"\10\0", b"\0\10")
 # By whether value types are implicit, and whether the file is little-endian.

@@ -9,8 +9,8 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tfpipe import storage
 from tfpipe.features.cells import Column
+from tfpipe.plumbing import storage
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tfpipe.errors import check_range
 from tfpipe.features.files import Unusable
 from tfpipe.features.picture import Picture, Stored, check_pixels
+from tfpipe.plumbing.errors import check_range
 
 _AS_THEY_ARE = ("JPEG", "MPO", "PNG", "WEBP")
 # Programs, which Pillow would hand to an interpreter.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import hashing, ragged
+from tfpipe.plumbing import hashing, ragged
 
 EMPTY = 0
 

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tfpipe import ragged
-from tfpipe.errors import UserError, brief
-from tfpipe.features.base import Decoding, Encoded, Places
+from tfpipe.features.base import NO_VALUE, Decoding, Encoded, Places
 from tfpipe.features.cells import Column
 from tfpipe.features.classes import Categorical, as_number
 from tfpipe.features.label import reaches
+from tfpipe.plumbing import ragged
+from tfpipe.plumbing.errors import UserError, brief
 
 _JOINT = "\x1f"
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
@@ -26,11 +26,6 @@ _PRINTED = re.compile(
     r"""\[([^][]*|\s*['"n].*)\]|\{(.*)\}|c?\((\s*(?:['"\d].*)?)\)|set\(()\)""", re.DOTALL
 )
 _NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
-
-
-def rarity_order(class_counts: np.ndarray) -> np.ndarray:
-    """Class numbers, rarest first."""
-    return np.argsort(class_counts, kind="stable")
 
 
 def items_in(cell: str, separator: str) -> list[str]:
@@ -71,24 +66,45 @@ class Multilabel(Categorical):
     """Between the classes in a cell of text; by default a comma. If given, within items too."""
     flags: bool | None = None
     """Whether a list holds a 0 or 1 for each class. By default the training data decides."""
+    has_scores: bool | None = None
+    """Set at conversion. Shards of format 1 hold none."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if len(self.columns) > 1 and len(self.names) not in (0, len(self.columns)):
             raise UserError("`classes` must name one class for each of `columns`.")
-        if len(self.columns) == 1 and self.threshold is not None:
-            raise UserError("`threshold` needs `columns`, with one column of scores a class.")
+        if len(self.columns) == 1 and (self.threshold is not None or self.missing):
+            raise UserError("`threshold` and `missing` need `columns`, with one for each class.")
+
+    @property
+    def stratum_names(self) -> tuple[str, ...]:
+        return (*self.names, NO_VALUE)
+
+    @property
+    def _lacking(self) -> str:
+        return f"{self.name}/missing"
 
     def prepare(self, base: str) -> tuple[Self, dict[str, bytes]]:
         if len(self.columns) == 1:
             return self, {}
-        return replace(self, classes=self.classes or self.columns, flags=False), {}
+        has_scores = self.threshold is not None or None
+        return replace(
+            self, classes=self.classes or self.columns, flags=False, has_scores=has_scores
+        ), {}
 
     def encode(self, columns: list[Column], places: Places) -> Encoded:
         if len(columns) > 1:
-            marked = np.stack([self._marks(column) for column in columns], axis=1)
+            by_column = zip(*map(self._marks, columns), strict=True)
+            marked, scores, lacks = (np.stack(each, axis=1) for each in by_column)
+            fields = {}
+            if self.has_scores:
+                fields[self.score] = ragged.lists(
+                    scores.ravel(), np.full(len(scores), len(columns))
+                )
+            if self.missing:
+                fields[self._lacking] = ragged.lists(np.nonzero(lacks)[1], lacks.sum(axis=1))
             names = pa.array(self.names).take(np.nonzero(marked)[1])
-            return Encoded(choices=_joined(names, marked.sum(axis=1)).dictionary_encode())
+            return Encoded(fields, choices=_joined(names, marked.sum(axis=1)).dictionary_encode())
         column = columns[0]
         if column.holds_lists:
             items, counts = column.list_items()
@@ -130,11 +146,12 @@ class Multilabel(Categorical):
         cells = pa.array(values, pa.large_string()).take(numbers)
         self.check(Column(column.name, cells, column.problems, rows), values, numbers)
 
-    def _marks(self, column: Column) -> np.ndarray:
-        marks, scores = reaches(column, 1 if self.threshold is None else self.threshold)
+    def _marks(self, column: Column) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        cut = 1 if self.threshold is None else self.threshold
+        marks, scores, lacks = reaches(column, cut, self.missing)
         if self.threshold is None:
             column.reject(~marks & (scores != 0) | (scores > 1), "not 0 or 1. Set `threshold`.")
-        return marks
+        return marks, scores, lacks
 
     def members(self, choice: str) -> list[str]:
         if self.flags and len(flags := _as_flags(choice) or []) == len(self.names):
@@ -163,24 +180,38 @@ class Multilabel(Categorical):
 
     def strata(self, members: list[list[int]], class_counts: np.ndarray) -> list[int]:
         """The rarest label. Rows without one form a stratum of their own, after the classes."""
-        rank = np.argsort(rarity_order(class_counts)).tolist()
+        rank = np.argsort(np.argsort(class_counts, kind="stable")).tolist()
         return [min(numbers, key=rank.__getitem__, default=len(rank)) for numbers in members]
+
+    def outputs(self) -> list[str]:
+        optional = {self.score: self.has_scores, f"{self.name}/present": self.missing}
+        return [self.name, *(key for key, is_there in optional.items() if is_there)]
 
     def fields(self) -> dict[str, Any]:
         import tensorflow as tf
 
-        return {self.name: tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int64)}
+        lists = [self.name, self._lacking] if self.missing else [self.name]
+        fields = {key: tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int64) for key in lists}
+        if self.has_scores:
+            zeros = [0.0] * len(self.names)
+            fields[self.score] = tf.io.FixedLenFeature([len(zeros)], tf.float32, zeros)
+        return fields
 
     def decode(self, batch: Decoding) -> dict[str, Any]:
         import tensorflow as tf
 
-        rows = batch.parsed[self.name]
-        marks = tf.scatter_nd(
-            tf.stack([rows.value_rowids(), rows.values], axis=1),
-            tf.ones_like(rows.values, tf.float32),
-            tf.stack([rows.nrows(), len(self.names)]),
-        )
-        return {self.name: tf.ensure_shape(marks, [None, len(self.names)])}
+        def marks(rows: Any) -> Any:
+            places = tf.stack([rows.value_rowids(), rows.values], axis=1)
+            shape = tf.stack([rows.nrows(), len(self.names)])
+            flags = tf.scatter_nd(places, tf.ones_like(rows.values, tf.float32), shape)
+            return tf.ensure_shape(flags, [None, len(self.names)])
+
+        found = {self.name: marks(batch.parsed[self.name])}
+        if self.has_scores:
+            found[self.score] = batch.parsed[self.score]
+        if self.missing:
+            found[f"{self.name}/present"] = marks(batch.parsed[self._lacking]) == 0
+        return found
 
 
 def _joined(names: pa.Array, counts: np.ndarray) -> pa.Array:

@@ -9,13 +9,16 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import limits, ragged
-from tfpipe.errors import UserError
 from tfpipe.features import keys
-from tfpipe.features.base import Decoding, Encoded, Feature, Places
+from tfpipe.features.base import NO_VALUE, Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
 from tfpipe.features.files import Unusable, read_each
+from tfpipe.plumbing import limits, ragged
+from tfpipe.plumbing.errors import UserError, check_range
 
+DEFAULT_BINS = 10
+
+_MOST_BINS = 1000
 _WRITTEN_NUMBERS = re.compile(rb"[\w\s.,+\-\[\]()]*")
 
 
@@ -24,6 +27,7 @@ class Array(Feature):
     kind: ClassVar[str] = "array"
     max_columns: ClassVar[float] = math.inf
     role = "numbers"
+    is_column = True
 
     dtype: Literal["float32", "int32", "int64", "uint8"] = "float32"
     shape: tuple[int, ...] | None = None
@@ -141,3 +145,55 @@ class Number(Array):
     max_columns: ClassVar[float] = 1
 
     shape: tuple[int, ...] | None = ()
+    bins: int | None = None
+    """At most this many, of equal width, to stratify and balance on."""
+    edges: tuple[float, ...] | None = None
+    """Between the bins. By default the converter sets them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(2, _MOST_BINS, bins=self.bins)
+        check_range(0, _MOST_BINS, edges=len(self.edges or ()))
+        if sorted({*(self.edges or ())}) != list(self.edges or ()):
+            raise UserError("`edges` must rise.")
+
+    @property
+    def is_binned(self) -> bool:
+        return bool(self.bins or self.edges)
+
+    @property
+    def stratum_names(self) -> tuple[str, ...]:
+        if not self.is_binned:
+            return ()
+        names = ("lowest", *(f"from {edge:.7g}" for edge in self.edges or ()))
+        return names if self.missing is None else (*names, NO_VALUE)
+
+    def encode(self, columns: list[Column], places: Places) -> Encoded:
+        encoded = super().encode(columns, places)
+        if not self.is_binned:
+            return encoded
+        lists = encoded.fields[self.name]
+        values = np.full(len(lists), np.nan)
+        values[ragged.lengths_of(lists) > 0] = lists.values.to_numpy()
+        return replace(encoded, binned=values)
+
+    def with_edges(self, values: np.ndarray) -> Self:
+        """At round numbers and ignoring outliers, so that an edit of the data seldom moves them."""
+        if self.edges or not len(values := values[np.isfinite(values)]):
+            return self
+        low, high = np.quantile(values, [0.005, 0.995], method="nearest")
+        is_whole = (values == np.round(values)).all()
+        least = max((high - low) / ((self.bins or 2) - 1), 1.0 if is_whole else 1e-30)
+        unit = 10 ** math.floor(math.log10(least))
+        width = next(unit * n for n in (1, 2, 5, 10) if unit * n >= least)
+        # The top of a scale is a class of its own only among whole numbers.
+        end = math.floor(high / width) + 1 if is_whole else math.ceil(high / width)
+        numbers = range(math.floor(low / width) + 1, end) if high > low else ()
+        return replace(self, edges=tuple(sorted({float(f"{n * width:.12g}") for n in numbers})))
+
+    def strata(self, values: np.ndarray) -> np.ndarray:
+        # In the precision that the numbers are stored in, or 0.7 would fall below its edge.
+        edges = np.array(self.edges or (), np.float32 if self.dtype == "float32" else np.float64)
+        return np.where(
+            np.isnan(values), len(self.stratum_names) - 1, np.searchsorted(edges, values, "right")
+        )

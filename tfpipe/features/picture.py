@@ -6,12 +6,12 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import ragged
-from tfpipe.errors import UserError, require_extra
 from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
 from tfpipe.features.files import Unusable, read_each
+from tfpipe.plumbing import ragged
+from tfpipe.plumbing.errors import UserError, require_extra
 
 MAX_PIXELS = 100_000_000
 DEFAULT_SIZE = (224, 224)
@@ -33,6 +33,7 @@ def check_pixels(height: int, width: int) -> None:
 @dataclass(frozen=True, kw_only=True)
 class Picture(Feature):
     role = "content"
+    default_epochs = 6  # An image backbone adapts more slowly than a language model.
     library: ClassVar[str]
 
     size: tuple[int, ...] | None = None

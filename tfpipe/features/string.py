@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from tfpipe import ragged
 from tfpipe.features.base import Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
+from tfpipe.plumbing import ragged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,3 +33,6 @@ class String(Feature):
 
     def decode(self, batch: Decoding) -> dict[str, Any]:
         return {self.name: batch.parsed[self.name].to_tensor("", shape=[None, 1])[:, 0]}
+
+    def default_outputs(self) -> list[str]:
+        return []

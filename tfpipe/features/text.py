@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
 
-from tfpipe import ragged, storage
-from tfpipe.errors import UserError
 from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Places
 from tfpipe.features.cells import Column
 from tfpipe.features.files import names_files, read_each
 from tfpipe.features.tokens import Sequence
+from tfpipe.plumbing import ragged, storage
+from tfpipe.plumbing.errors import UserError
 from tfpipe.tokenizer import bundle
 from tfpipe.tokenizer.template import template_for
 

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tfpipe import limits, ragged
-from tfpipe.errors import check_range
 from tfpipe.features import keys
 from tfpipe.features.base import Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
+from tfpipe.plumbing import limits, ragged
+from tfpipe.plumbing.errors import check_range
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,7 @@ class Sequence(Feature):
     """A kind whose rows differ in length."""
 
     role = "content"
+    has_length = True
 
     pad_id: int = 0
     max_length: int | None = None

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import storage
-from tfpipe.arguments import checked
-from tfpipe.errors import UserError, brief, listing
 from tfpipe.features.classes import Categorical
 from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
 from tfpipe.inspection import plotting
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.arguments import checked
+from tfpipe.plumbing.errors import UserError, brief, listing
 from tfpipe.shards import lengths, records
 from tfpipe.shards.manifest import SKIPPED, Manifest, Split
 from tfpipe.shards.parsing import Examples

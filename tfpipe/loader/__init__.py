@@ -1,5 +1,5 @@
 """Shards -> tf.data. No model code, and no transformers."""
 
-from tfpipe import runtime
+from tfpipe.plumbing import runtime
 
 runtime.import_tensorflow({})

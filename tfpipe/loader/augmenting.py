@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tfpipe.errors import UserError, check_choice
 from tfpipe.features.picture import Picture
+from tfpipe.plumbing.errors import UserError, check_choice
 
 Change = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 Augment = bool | str | Change | Sequence[str | Change] | None

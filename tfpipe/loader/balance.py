@@ -8,16 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tfpipe import limits, ragged
-from tfpipe.arguments import check_types
-from tfpipe.errors import UserError, check_choice, check_range, listing
+from tfpipe.features.base import Feature
 from tfpipe.features.classes import Categorical
-from tfpipe.features.multilabel import Multilabel
+from tfpipe.plumbing import limits, ragged
+from tfpipe.plumbing.arguments import check_types
+from tfpipe.plumbing.errors import UserError, check_choice, check_range, listing
 from tfpipe.shards import index
 from tfpipe.shards.manifest import Split
-from tfpipe.spec import Spec
-
-NO_LABEL = "(none)"
+from tfpipe.spec.schema import Spec
 
 # Quotas are whole numbers, so they follow a cycle of epochs whose mean is the exact share.
 _CYCLE_EPOCHS = 120
@@ -77,6 +75,8 @@ class Mix:
     run_counts: np.ndarray
     first_runs: np.ndarray
     """Each class's first run, and then the number of runs."""
+    class_of_cell: np.ndarray
+    """0 for a cell that is not drawn."""
 
     @property
     def rows(self) -> int:
@@ -85,10 +85,6 @@ class Mix:
     def mean_quotas(self, epoch: int) -> np.ndarray:
         in_ramp = epoch < self.ramp_epochs
         return self.quotas[epoch] if in_ramp else self.quotas[self.ramp_epochs :].mean(axis=0)
-
-
-def stratum_names(feature: Categorical) -> tuple[str, ...]:
-    return (*feature.names, NO_LABEL) if isinstance(feature, Multilabel) else feature.names
 
 
 def make_mix(spec: Spec, split: Split, cells: np.ndarray, balance: Balance | None) -> Mix:
@@ -100,6 +96,11 @@ def make_mix(spec: Spec, split: Split, cells: np.ndarray, balance: Balance | Non
         strata, class_of_run = np.zeros((1, 0), int), np.zeros(len(runs), int)
     else:
         for name in balance.features:
+            if name in split.features and name not in split.cell_strata:
+                raise UserError(
+                    f"Only labels, and numbers with `bins`, can be balanced on. If {name!r} is a "
+                    "number, give it `bins: 10` in the spec and convert again."
+                )
             check_choice("label feature to balance on", name, split.cell_strata)
         sizes, runs = cell_counts, np.flatnonzero(cells)
         table = np.stack([split.cell_strata[name] for name in balance.features], axis=1)
@@ -112,6 +113,9 @@ def make_mix(spec: Spec, split: Split, cells: np.ndarray, balance: Balance | Non
         is_sparse = counts < index.SPARSE_SHARE * counts.sum()
         copies = split.rows + ragged.offsets_of(sizes * is_copied)[runs]
         starts = np.where(is_copied[runs] & is_sparse[class_of_run], copies, starts)
+    class_of_cell = np.zeros(len(cells), np.int64)
+    if balance:
+        class_of_cell[runs] = class_of_run
     by_class = np.argsort(class_of_run, kind="stable")
     return Mix(
         features=balance.features if balance else (),
@@ -124,14 +128,15 @@ def make_mix(spec: Spec, split: Split, cells: np.ndarray, balance: Balance | Non
         run_starts=starts[by_class],
         run_counts=sizes[runs][by_class],
         first_runs=ragged.offsets_of(np.bincount(class_of_run)),
+        class_of_cell=class_of_cell,
     )
 
 
 def _weights(spec: Spec, balance: Balance, strata: np.ndarray, counts: np.ndarray) -> np.ndarray:
     if balance.shares is None:
         return (counts / counts.max()) ** (1 / (balance.temperature or math.inf))
-    features: list[Any] = [spec.features[name] for name in balance.features]
-    names = [stratum_names(feature) for feature in features]
+    features = [spec.features[name] for name in balance.features]
+    names = [feature.stratum_names for feature in features]
     if hasattr(balance.shares, "items"):  # A pandas Series too, whose order means nothing.
         given = {_stratum(key, features): share for key, share in balance.shares.items()}
     else:
@@ -151,16 +156,16 @@ def _weights(spec: Spec, balance: Balance, strata: np.ndarray, counts: np.ndarra
     return weights
 
 
-def _stratum(key: Any, features: list[Categorical]) -> tuple[int, ...]:
+def _stratum(key: Any, features: list[Feature]) -> tuple[int, ...]:
     parts = key if isinstance(key, tuple) else str(key).split(",", len(features) - 1)
     if len(parts) != len(features):
         raise UserError(f"`shares` key {key!r} must name a class of each balanced feature.")
     numbers = []
     for part, feature in zip(map(str, parts), features, strict=True):
-        (number,) = feature.number_of([part])
+        (number,) = feature.number_of([part]) if isinstance(feature, Categorical) else (-1,)
         if number < 0:
-            check_choice(f"class of {feature.name!r} in `shares`:", part, stratum_names(feature))
-        numbers.append(number if number >= 0 else len(feature.names))
+            check_choice(f"class of {feature.name!r} in `shares`:", part, feature.stratum_names)
+        numbers.append(number if number >= 0 else feature.stratum_names.index(part))
     return tuple(numbers)
 
 

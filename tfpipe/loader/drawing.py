@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tfpipe import ragged
 from tfpipe.loader.balance import Mix
 from tfpipe.loader.graphs import take
+from tfpipe.plumbing import ragged
 
 # A loop takes as long to trace as this many copies of its body.
 _LEVELS_UNROLLED = 3

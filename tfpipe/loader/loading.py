@@ -5,9 +5,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpipe import limits, storage
-from tfpipe.arguments import checked
-from tfpipe.errors import UserError, check_range
 from tfpipe.loader.augmenting import Augment
 from tfpipe.loader.balance import Balance
 from tfpipe.loader.drawing import Randomness
@@ -17,6 +14,9 @@ from tfpipe.loader.plan import Buckets
 from tfpipe.loader.selection import Selection
 from tfpipe.loader.stream import EXAMPLES_DECODED_TOGETHER, Epochs, open_stream
 from tfpipe.loader.windows import Host
+from tfpipe.plumbing import limits, storage
+from tfpipe.plumbing.arguments import checked
+from tfpipe.plumbing.errors import UserError, check_range
 
 
 @checked

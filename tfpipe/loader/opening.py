@@ -9,9 +9,9 @@ from typing import Self
 
 import tensorflow as tf
 
-from tfpipe import storage
-from tfpipe.errors import UserError
 from tfpipe.loader.records import UNREADABLE
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.errors import UserError
 from tfpipe.shards.manifest import MANIFEST, File, Manifest
 from tfpipe.shards.verification import size_problem
 

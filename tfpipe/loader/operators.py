@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpipe import limits
-from tfpipe.arguments import checked
-from tfpipe.errors import UserError, check_range
+from tfpipe.plumbing import limits
+from tfpipe.plumbing.arguments import checked
+from tfpipe.plumbing.errors import UserError, check_range
 
 Key = str | int | Callable[..., tf.Tensor]
 

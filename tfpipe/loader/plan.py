@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from tfpipe import limits
-from tfpipe.errors import UserError, check_range
 from tfpipe.loader import batching, drawing, reading
 from tfpipe.loader.balance import Mix
 from tfpipe.loader.batching import Shape
 from tfpipe.loader.drawing import Randomness
 from tfpipe.loader.graphs import plain, take
+from tfpipe.plumbing import limits
+from tfpipe.plumbing.errors import UserError, check_range
 from tfpipe.shards import index, lengths
 from tfpipe.shards.manifest import Split
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tfpipe import storage
 from tfpipe.loader import records
 from tfpipe.loader.graphs import take
+from tfpipe.plumbing import storage
 from tfpipe.shards import index
 
 

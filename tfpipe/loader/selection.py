@@ -7,15 +7,15 @@ from typing import Self
 import numpy as np
 import tensorflow as tf
 
-from tfpipe import hashing
-from tfpipe.errors import UserError, check_choice
 from tfpipe.features.base import Feature
 from tfpipe.loader.balance import Balance, Mix, make_mix
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.reading import Index
+from tfpipe.plumbing import hashing
+from tfpipe.plumbing.errors import UserError, check_choice
 from tfpipe.shards import index
 from tfpipe.shards.manifest import MANIFEST, Manifest, Split
-from tfpipe.spec import RESERVED_NAMES
+from tfpipe.spec.schema import RESERVED_NAMES
 
 
 @dataclass(frozen=True)
@@ -81,11 +81,7 @@ class Selection:
         features = [self.manifest.spec.features[name] for name in self.split.features]
         known = {key: feature for feature in features for key in feature.outputs()}
         if wanted is None:
-            return {
-                key: feature
-                for key, feature in known.items()
-                if feature.kind != "string" and (key == feature.name or feature.kind != "label")
-            }
+            return {key: each for each in features for key in each.default_outputs()}
         names = [wanted] if isinstance(wanted, str) else wanted
         for name in names:
             check_choice(f"feature of split {self.name!r}:", name, [*known, *RESERVED_NAMES])

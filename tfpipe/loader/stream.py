@@ -6,11 +6,8 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from tfpipe import runtime
-from tfpipe.errors import UserError
 from tfpipe.features.base import Decoding, Feature
 from tfpipe.features.picture import Picture
-from tfpipe.features.tokens import Sequence as TokenSequence
 from tfpipe.loader import plan as planning
 from tfpipe.loader import windows
 from tfpipe.loader.augmenting import Augment, Augmenter, make_augmenter
@@ -21,9 +18,12 @@ from tfpipe.loader.passes import epoch_by_epoch
 from tfpipe.loader.plan import Buckets, Plan
 from tfpipe.loader.selection import Selection
 from tfpipe.loader.windows import Batch, Host
+from tfpipe.plumbing import runtime
+from tfpipe.plumbing.errors import UserError
 
 _FIRST_READ_BATCHES = 4
 EXAMPLES_DECODED_TOGETHER = 32
+CELL = "row_id/cell"
 
 Epochs = int | Literal["next"] | None
 """How many, counted from the first; or one more with each pass; or without end."""
@@ -42,7 +42,7 @@ def open_stream(
     augment: Augment = None,
 ) -> "Stream":
     split, outputs = selection.split, selection.outputs(features)
-    if not any(isinstance(feature, TokenSequence) for feature in outputs.values()):
+    if not any(feature.has_length for feature in outputs.values()):
         if batch_tokens:
             raise UserError("`batch_tokens` needs a text or tokens feature. Give `batch_size`.")
         buckets = None
@@ -68,6 +68,7 @@ class Stream:
     plan: Plan
     outputs: dict[str, Feature]
     augmenter: Augmenter
+    gives_cells: bool = False
 
     def batches(self, host: Host, epochs: Epochs, start_step: int, pad: bool) -> tf.data.Dataset:
         """For each step, one batch for each of the host's replicas."""
@@ -164,6 +165,8 @@ class Stream:
         decoding = Decoding(parsed, row_ids >= 0, batch.width, seeds, self.augmenter.random_crop)
 
         decoded = {"row_id": row_ids, "sample_weight": tf.cast(decoding.is_real, tf.float32)}
+        if self.gives_cells:
+            decoded[CELL] = cells
         for feature in dict.fromkeys(self.outputs.values()):
             values = feature.decode(decoding)
             if isinstance(feature, Picture):

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfpipe import limits
-from tfpipe.errors import UserError, check_range
 from tfpipe.loader import reading
 from tfpipe.loader.graphs import plain, starts_of, take
 from tfpipe.loader.plan import Plan
+from tfpipe.plumbing import limits
+from tfpipe.plumbing.errors import UserError, check_range
 from tfpipe.shards.manifest import Split
 
 # From a bucket, as many windows are read at once as fit in this, and at least two.

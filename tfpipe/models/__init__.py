@@ -1,9 +1,9 @@
 """Keras models, and checkpoints in and out. Importing this registers the layers with Keras."""
 
-from tfpipe import runtime
+from tfpipe.plumbing import runtime
 
 runtime.import_tensorflow(runtime.accelerator_environment())
 
-from tfpipe.models import encoder  # noqa: E402
+from tfpipe.models import registry  # noqa: E402
 
-__all__ = ["encoder"]
+__all__ = ["registry"]

@@ -1,64 +1,89 @@
 """`--model package.module:function`: a model that the user's own code builds."""
 
-import importlib
-import os
-import sys
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import keras
-import tensorflow as tf
 
-from tfpipe.errors import UserError
+from tfpipe.features.base import Feature
 from tfpipe.models import keras_file
-from tfpipe.models.network import Network
-from tfpipe.scratch import scratch_folder
+from tfpipe.models.network import Network, Request, in_units
+from tfpipe.plumbing.errors import UserError
+from tfpipe.plumbing.importing import names_function
+from tfpipe.plumbing.scratch import scratch_folder
 
 _SQUASHING = (keras.activations.softmax, keras.activations.sigmoid)
 
 
-def import_module(name: str) -> ModuleType:
-    if os.getcwd() not in sys.path:  # As `python -m` has it, but the installed command does not.
-        sys.path.append(os.getcwd())
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        raise UserError(f"Cannot import {name!r}: {error}.") from None
+class CustomNetwork(Network):
+    kind = "custom"
+    reads_columns = True
+
+    @classmethod
+    def claims(cls, source: str) -> bool:
+        return names_function(source)
+
+    @classmethod
+    def choose_inputs(cls, source: str, features: list[Feature], are_named: bool) -> list[Feature]:
+        usable = [
+            each
+            for each in features
+            if are_named or each.role in ("content", "numbers") or getattr(each, "other", None)
+        ]
+        if not usable:
+            raise UserError("The shards hold only labels and strings. Name the `inputs` to read.")
+        return usable
+
+    @classmethod
+    def create(cls, source: str, request: Request) -> Self:
+        """Calls `function(inputs, outputs)` with a `keras.Input` for each tensor."""
+        inputs, width = inputs_for(request.specs()), request.width
+
+        def outputs() -> Any:
+            assert request.function
+            built = request.function(inputs, width)
+            logits = built(inputs) if isinstance(built, keras.Model) else built
+            if tuple(getattr(logits, "shape", ()))[1:] != (width,):
+                raise UserError(
+                    f"{source} must return a model, or its logits, of shape [rows, {width}]."
+                )
+            _check_gives_logits(source, keras.Function(inputs, logits))
+            return in_units(logits, request.heads)
+
+        network = cls(*assemble(inputs, outputs))
+        _check_opens_again(source, network)
+        return network
+
+    @classmethod
+    def open(cls, folder: str, request: Request) -> Self:
+        if request.has_other_heads:
+            raise UserError("The run in `model` predicts other classes than this target's.")
+        return cls(*keras_file.load(folder))
 
 
-def find_function(name: str) -> Callable:
-    module, function = name.split(":")
-    if not callable(make := getattr(import_module(module), function, None)):
-        raise UserError(f"The module {module!r} has no function {function!r}.")
-    return make
-
-
-def build(name: str, make: Callable, specs: dict[str, Any], outputs: int) -> Network:
-    """Calls `make(inputs, outputs)` with a `keras.Input` for each tensor of `specs`."""
-    inputs = tf.nest.map_structure(
+def inputs_for(specs: dict[str, Any]) -> dict[str, Any]:
+    return keras.tree.map_structure(
         lambda spec: keras.Input(tuple(spec.shape[1:]), dtype=spec.dtype.name), specs
     )
-    # Layers that name no dtype take this very object, which tells them from those that do.
+
+
+def assemble(inputs: dict[str, Any], outputs: Callable[[], Any]) -> tuple[keras.Model, list]:
+    """The model, and its layers that name a `dtype`."""
+    # Layers that name none take this very object, which tells them from those that do.
     unnamed, earlier = keras.DTypePolicy("float32"), keras.config.dtype_policy()
     keras.config.set_dtype_policy(unnamed)
     try:
-        built = make(inputs, outputs)
-        logits = built(inputs) if isinstance(built, keras.Model) else built
+        made = outputs()
     finally:
         keras.config.set_dtype_policy(earlier)
-    if tuple(getattr(logits, "shape", ()))[1:] != (outputs,):
-        raise UserError(f"{name} must return a model, or its logits, of shape [rows, {outputs}].")
     with keras_file.quiet_about_names():
-        model = keras.Model(inputs, logits)
-    own = [each for each in keras_file.all_layers(model) if each.dtype_policy is not unnamed]
-    network = Network(model, own)
-    _check_gives_logits(name, model)
-    _check_opens_again(name, network)
-    return network
+        model = keras.Model(inputs, made)
+    return model, [
+        each for each in keras_file.all_layers(model) if each.dtype_policy is not unnamed
+    ]
 
 
-def _check_gives_logits(name: str, model: keras.Model) -> None:
+def _check_gives_logits(name: str, model: keras.Function) -> None:
     last: Any = model
     while isinstance(last, keras.Function | keras.Sequential):
         last = last.operations[-1] if isinstance(last, keras.Function) else last.layers[-1]

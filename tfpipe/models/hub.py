@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from tfpipe.errors import UserError
+from tfpipe.plumbing.errors import UserError
 
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"

@@ -3,19 +3,19 @@
 import json
 import os
 import warnings
-from collections.abc import Iterator
 
 import keras
 
-from tfpipe.errors import UserError
+from tfpipe.plumbing.errors import UserError
 
 KERAS_FILE = "model.keras"
 
 _LAYERS_FILE = "layers.json"
 
 
-def all_layers(model: keras.Layer) -> Iterator[keras.Layer]:
-    return model._flatten_layers()
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Itself first. Keras has no public way to the layers within a plain layer."""
+    return list(model._flatten_layers())
 
 
 def quiet_about_names() -> warnings.catch_warnings:
@@ -26,7 +26,7 @@ def quiet_about_names() -> warnings.catch_warnings:
 def save(model: keras.Model, own_precision: list[keras.Layer], folder: str) -> None:
     """Keras does not store single weights, or a layer's inner layers, as frozen."""
     model.save(os.path.join(folder, KERAS_FILE))
-    layers = list(all_layers(model))
+    layers = all_layers(model)
     notes = {
         "own_precision": [n for n, layer in enumerate(layers) if layer in own_precision],
         "frozen": [n for n, layer in enumerate(layers) if not layer.trainable],
@@ -55,7 +55,7 @@ def load(folder: str) -> tuple[keras.Model, list[keras.Layer]]:
         return model, []
     with open(path, encoding="utf-8") as file:
         notes = json.load(file)
-    layers, frozen = list(all_layers(model)), set(notes["frozen"])
+    layers, frozen = all_layers(model), set(notes["frozen"])
     for number, layer in enumerate(layers):  # Outer layers first, since each sets all within it.
         layer.trainable = number not in frozen
     weights = model.weights

@@ -1,38 +1,77 @@
 """A pretrained image backbone from KerasHub, with its own normalisation and a new head."""
 
 import os
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
 
-from tfpipe.errors import UserError, require_extra
-from tfpipe.models import hub
+from tfpipe.features.base import Feature
+from tfpipe.features.picture import Picture
+from tfpipe.models import hub, keras_file
 from tfpipe.models.keras_file import all_layers
-from tfpipe.models.network import Network
+from tfpipe.models.network import Network, Request, in_units, only_input
+from tfpipe.models.text.bert_family import FAMILIES
+from tfpipe.plumbing.errors import UserError, listing, require_extra
+from tfpipe.tasks.base import Head, along_outputs
 
 _PREPROCESSOR = "preprocessor_config.json"
 _HEAD = "classifier"
 
 
 class ImageNetwork(Network):
-    def __init__(self, model: keras.Model, head: keras.Layer | None = None) -> None:
-        super().__init__(model, head=head)
-        for layer in filter(_is_batch_norm, all_layers(model)):
-            # Frozen statistics depend neither on the replica count nor on filler rows.
-            layer.trainable = False
+    kind = "image"
+    # Frozen statistics depend neither on the replica count nor on filler rows.
+    always_frozen = (keras.layers.BatchNormalization,)
+
+    @classmethod
+    def claims(cls, source: str) -> bool:
+        """KerasHub has many, so it is asked last, about whatever is left."""
+        return True
+
+    @classmethod
+    def choose_inputs(cls, source: str, features: list[Feature], are_named: bool) -> list[Feature]:
+        if not (fitting := [each for each in features if isinstance(each, Picture)]):
+            kind = hub.read_json(hub.need_file(source, hub.CONFIG)).get("model_type")
+            raise UserError(
+                f"The model {source!r} is of type {kind!r}. For text, tfpipe loads "
+                f"{listing(FAMILIES)}; build any other with package.module:function."
+            )
+        return only_input(source, "picture", [*fitting], features if are_named else [])
+
+    @classmethod
+    def create(cls, source: str, request: Request) -> Self:
+        picture: Any = request.inputs[0]
+        return cls._with_head(*_backbone(source, picture.shape), request.heads)
+
+    @classmethod
+    def open(cls, folder: str, request: Request) -> Self:
+        require_extra("vision", "keras_hub")
+        model, own_precision = keras_file.load(folder)
+        if request.has_other_heads:
+            return cls._with_head(model.input, model.get_layer(_HEAD).input, request.heads)
+        return cls(model, own_precision)
+
+    @classmethod
+    def _with_head(cls, pixels: Any, pooled: Any, heads: list[Head]) -> Self:
+        bias = along_outputs(heads, "bias")
+        head = keras.layers.Dense(
+            len(bias), kernel_initializer="zeros", dtype="float32", name=_HEAD
+        )
+        model = keras.Model(pixels, in_units(head(pooled), heads))
+        head.bias.assign(bias)
+        return cls(model, model.layers[model.layers.index(head) :], head.weights)
 
     @property
     def default_learning_rate(self) -> float:  # type: ignore[override]
-        has_batch_norm = any(map(_is_batch_norm, all_layers(self.model)))
+        has_batch_norm = any(
+            isinstance(each, self.always_frozen) for each in all_layers(self.model)
+        )
         return 5e-4 if has_batch_norm else 5e-5
 
 
-def _is_batch_norm(layer: keras.Layer) -> bool:
-    return isinstance(layer, keras.layers.BatchNormalization)
-
-
-def from_checkpoint(source: str, shape: tuple[int, ...], outputs: int) -> ImageNetwork:
+def _backbone(source: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """Its input, and its pooled output."""
     require_extra("vision", "keras_hub")
     import keras_hub
 
@@ -56,16 +95,7 @@ def from_checkpoint(source: str, shape: tuple[int, ...], outputs: int) -> ImageN
     x = keras.layers.Rescaling((1 / 255 / deviation).tolist(), (-mean / deviation).tolist())(x)
     x = backbone(x)
     x = keras.layers.GlobalAveragePooling2D()(x) if len(x.shape) == 4 else x[:, 0]
-    return _with_head(pixels, x, outputs)
-
-
-def with_new_head(model: keras.Model, outputs: int) -> ImageNetwork:
-    return _with_head(model.input, model.get_layer(_HEAD).input, outputs)
-
-
-def _with_head(pixels: Any, pooled: Any, outputs: int) -> ImageNetwork:
-    head = keras.layers.Dense(outputs, kernel_initializer="zeros", name=_HEAD)
-    return ImageNetwork(keras.Model(pixels, head(pooled)), head)
+    return pixels, x
 
 
 def _normalisation(source: str, config: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tfpipe import ragged
+from tfpipe.plumbing import ragged
 
 # The tag of a length-delimited field, by field number.
 _TAGS = {1: b"\x0a", 2: b"\x12", 3: b"\x1a"}

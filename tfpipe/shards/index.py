@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfpipe import hashing, ragged
+from tfpipe.plumbing import hashing, ragged
 from tfpipe.shards import records
 
 COLUMNS = (

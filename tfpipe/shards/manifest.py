@@ -7,10 +7,11 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
-from tfpipe import storage
-from tfpipe.errors import UserError, suggest
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.errors import UserError, suggest
 from tfpipe.shards.index import Pages
-from tfpipe.spec import Spec, init_advice, is_table, parse_spec
+from tfpipe.spec.parsing import init_advice, is_table, parse_spec
+from tfpipe.spec.schema import Spec
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

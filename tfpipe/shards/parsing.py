@@ -10,8 +10,8 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import ragged
-from tfpipe.errors import UserError
+from tfpipe.plumbing import ragged
+from tfpipe.plumbing.errors import UserError
 from tfpipe.shards.example import BYTES_LIST, FLOAT_LIST, INT64_LIST
 
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5

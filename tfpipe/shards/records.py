@@ -10,7 +10,7 @@ import google_crc32c
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import ragged, storage
+from tfpipe.plumbing import ragged, storage
 from tfpipe.shards.example import concatenate
 
 HEADER_BYTES, FRAME_BYTES = 12, 16

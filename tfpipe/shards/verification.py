@@ -6,8 +6,8 @@ from itertools import repeat
 
 from tqdm import tqdm
 
-from tfpipe import parallel, storage
-from tfpipe.arguments import checked
+from tfpipe.plumbing import parallel, storage
+from tfpipe.plumbing.arguments import checked
 from tfpipe.shards import records
 from tfpipe.shards.manifest import File, Manifest
 from tfpipe.shards.parsing import Examples

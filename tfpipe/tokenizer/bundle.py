@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tfpipe import storage
-from tfpipe.errors import UserError
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.errors import UserError
 
 Bundle = dict[str, bytes]
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
-from tfpipe import ragged, storage
+from tfpipe.plumbing import ragged, storage
 from tfpipe.tokenizer import words
 from tfpipe.tokenizer.bundle import CHARACTERS, FIRST_BYTE_ID, Bundle, facts_of, read_bundle
 from tfpipe.tokenizer.template import head_length, kept_lengths, template_for

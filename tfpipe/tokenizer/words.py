@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
 
-from tfpipe import ragged
+from tfpipe.plumbing import ragged
 
 _MAX_KNOWN_WORDS = 500_000
 _WORDS_PER_CALL = 256

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import storage
-from tfpipe.errors import UserError, listing
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.errors import UserError, listing
 
 BLOCK_BYTES = 8 << 20
 MAX_ROW_BYTES = 64 << 20

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tfpipe import storage
 from tfpipe.converter.readers.block import BLOCK_BYTES, Block, find_columns
-from tfpipe.errors import UserError
-from tfpipe.spec import Source
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.errors import UserError
+from tfpipe.spec.schema import Source
 
 _MAX_BLOCK_ROWS = 65_536
 

@@ -19,9 +19,9 @@ from tfpipe.converter.readers.block import (
     open_text,
 )
 from tfpipe.converter.readers.header import DELIMITERS, Header, find_header
-from tfpipe.errors import UserError, brief
 from tfpipe.features.cells import TOO_LARGE, flags
-from tfpipe.spec import Source
+from tfpipe.plumbing.errors import UserError, brief
+from tfpipe.spec.schema import Source
 
 
 class _Quoting:

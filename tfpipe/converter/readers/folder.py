@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import storage
 from tfpipe.converter.readers.block import Block, find_columns
-from tfpipe.errors import UserError, listing
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.errors import UserError, listing
 
 SPLIT_FOLDERS = {
     **dict.fromkeys(("train", "training"), "train"),

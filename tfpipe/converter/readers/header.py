@@ -8,9 +8,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tfpipe.converter.readers.block import fold_name
-from tfpipe.errors import UserError, brief
 from tfpipe.features.classes import is_gap, is_number
-from tfpipe.spec import Source
+from tfpipe.plumbing.errors import UserError, brief
+from tfpipe.spec.schema import Source
 
 DELIMITERS = ",\t;|"
 NO_DELIMITER = "\x1f"

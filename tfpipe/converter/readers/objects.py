@@ -17,9 +17,9 @@ from tfpipe.converter.readers.block import (
     find_columns,
     open_text,
 )
-from tfpipe.errors import UserError, brief
 from tfpipe.features.cells import TOO_LARGE, mixed_cells
-from tfpipe.spec import Source
+from tfpipe.plumbing.errors import UserError, brief
+from tfpipe.spec.schema import Source
 
 MAX_DOCUMENT_BYTES = 1 << 30
 

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import pyarrow as pa
 
-from tfpipe import ragged
 from tfpipe.converter.readers.block import Block
-from tfpipe.errors import UserError
+from tfpipe.plumbing import ragged
+from tfpipe.plumbing.errors import UserError
 from tfpipe.shards import index, records
 from tfpipe.shards.parsing import Examples
-from tfpipe.spec import Source
+from tfpipe.spec.schema import Source
 
 
 def read(path: str, source: Source, wanted: Collection[str] | None) -> Iterator[Block]:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from tfpipe import storage
 from tfpipe.converter.readers import delimited
 from tfpipe.converter.readers.block import Block, fold_name
-from tfpipe.errors import UserError, check_choice, listing
-from tfpipe.spec import Source
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.errors import UserError, check_choice, listing
+from tfpipe.spec.schema import Source
 
 MAX_WORKBOOK_BYTES = 256 << 20
 

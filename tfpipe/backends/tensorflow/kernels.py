@@ -1,0 +1,119 @@
+"""The kernels in the forms that run fastest without a compiler."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import ops as graph_ops
+
+from tfpipe.backends.kernels import Adam, Kernels, standardized
+from tfpipe.backends.tensorflow.packing import Packed
+
+_GELU_SCALE = -(0.5**0.5)
+_POOL_SHAPE = (512, 32)
+_LOG_TWO_OVER_ROOT_PI = math.log(2 / math.sqrt(math.pi))
+
+
+def assign_here(variable: Any, value: Any) -> None:
+    """Sets this replica's copy. Every replica computes the same value, so the copies stay equal."""
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+
+@contextmanager
+def forgetting_gradients() -> Iterator[None]:
+    """Around a trace. TensorFlow keeps each custom gradient for ever, and with it the model.
+
+    A tape has its own reference, and no public call removes the other.
+    """
+    registered = graph_ops.gradient_registry._registry
+    before = set(registered)
+    try:
+        yield
+    finally:
+        for name in registered.keys() - before:
+            if name.startswith("CustomGradient-"):
+                del registered[name]
+
+
+class UncompiledKernels(Kernels):
+    layout = Packed
+
+    def lookup(self, table: Any, ids: Any) -> Any:
+        return tf.gather(table, ids)
+
+    def dense(self, x: Any, kernel: Any, bias: Any) -> Any:
+        # The extra axis keeps oneDNN from fusing the two ops, which makes them a third slower.
+        return tf.squeeze(tf.nn.bias_add(tf.expand_dims(tf.matmul(x, kernel), 0), bias), 0)
+
+    def scores(self, query: Any, key: Any) -> Any:
+        return tf.matmul(query, key, transpose_b=True)
+
+    def gelu_between(self, w: dict[str, Any], training: bool) -> tuple[Callable, dict[str, Any]]:
+        """`n * erfc(n)`, which is `s * gelu(n / s)`.
+
+        With the scale s folded into the weights on both sides, forward and backward take 7 passes
+        over the layer's largest tensor instead of 15.
+        """
+        if not training:
+            return tf.nn.gelu, w
+
+        @tf.custom_gradient
+        def scaled(n: Any) -> Any:
+            tail = tf.math.erfc(n)
+
+            def gradient(upstream: Any) -> Any:
+                with tf.control_dependencies([upstream]):  # Or it is held from the forward pass.
+                    return upstream * (tail - tf.exp(_LOG_TWO_OVER_ROOT_PI - tf.square(n)) * n)
+
+            return n * tail, gradient
+
+        keys = ("inner_kernel", "inner_bias", "outer_kernel")
+        return scaled, w | {key: w[key] * _GELU_SCALE for key in keys}
+
+    def layer_norm(self, x: Any, scale: Any, bias: Any, epsilon: float) -> Any:
+        @tf.custom_gradient
+        def normalize(x: Any, scale: Any, bias: Any) -> Any:
+            unit, inverse = standardized(x, epsilon)
+
+            def gradient(upstream: Any) -> tuple:
+                product, by_unit = upstream * unit, upstream * scale
+                along = tf.reduce_mean(product * scale, 1, keepdims=True)
+                by_x = by_unit - tf.reduce_mean(by_unit, 1, keepdims=True) - unit * along
+                return by_x * inverse, tf.reduce_sum(product, 0), tf.reduce_sum(upstream, 0)
+
+            return tf.nn.bias_add(unit * scale, bias), gradient
+
+        return tf.cast(normalize(tf.cast(x, tf.float32), scale, bias), x.dtype)
+
+    def dropout(self, x: Any, rate: float, seed: Any) -> Any:
+        # Random numbers would cost a tenth of the step. So the mask is put together from short
+        # stretches, each picked at random from a small pool that is new every time.
+        pool = tf.nn.experimental.stateless_dropout(tf.ones(_POOL_SHAPE, x.dtype), rate, seed)
+        size = tf.size(x)
+        picks = tf.random.stateless_uniform(
+            [size // _POOL_SHAPE[1] + 1], seed[::-1], 0, _POOL_SHAPE[0], tf.int32
+        )
+        return x * tf.reshape(tf.reshape(tf.gather(pool, picks), [-1])[:size], tf.shape(x))
+
+    def squared_norm(self, x: Any) -> Any:
+        return 2 * tf.nn.l2_loss(x)
+
+    def adam(self, weight: Any, first: Any, second: Any, gradient: Any, terms: Adam) -> tuple:
+        """One fused op, in the variables' own memory."""
+        if terms.decay:
+            assign_here(weight, weight * (1 - terms.rate * terms.decay))
+        tf.raw_ops.ResourceApplyAdam(
+            var=weight.handle,
+            m=first.handle,
+            v=second.handle,
+            beta1_power=terms.powers[0],
+            beta2_power=terms.powers[1],
+            lr=terms.rate,
+            beta1=terms.betas[0],
+            beta2=terms.betas[1],
+            epsilon=terms.epsilon,
+            grad=tf.math.multiply_no_nan(gradient, terms.factor),
+        )
+        return weight, first, second

@@ -1,0 +1,99 @@
+"""The pure step under a strategy: its state lies in variables, which take what it returns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfpipe.backends import base
+from tfpipe.backends.base import PureStep, State, Totals
+from tfpipe.backends.feed import Feed
+from tfpipe.backends.tensorflow.distributing import distribute, make_static
+from tfpipe.backends.tensorflow.kernels import assign_here, forgetting_gradients
+from tfpipe.loader.batching import Shape
+
+
+def _local_variable(values: Any) -> tf.Variable:
+    """Each replica has its own value; read from outside, they are summed."""
+    return tf.Variable(
+        values,
+        trainable=False,
+        synchronization=tf.VariableSynchronization.ON_READ,
+        aggregation=tf.VariableAggregation.SUM,
+    )
+
+
+class Stepper(base.Stepper):
+    def __init__(
+        self, strategy: tf.distribute.Strategy, step: PureStep, facts: State, feed: Feed
+    ) -> None:
+        self._strategy, self._step, self._feed = strategy, step, feed
+        with strategy.scope():
+            self._shared = {name: weight.value for name, weight in step.weights.items()}
+            self._shared |= {name: tf.Variable(each) for name, each in step.first_state().items()}
+            self._sums = {name: _local_variable(each) for name, each in step.first_sums().items()}
+            self._facts = {name: tf.Variable(each) for name, each in facts.items()}
+            self._totals = _local_variable(tf.zeros([len(Totals._fields)]))
+        self._waits: list[tf.Tensor] = []
+        self.traced_learn = tf.function(self._learn, autograph=False)
+        self.traced_flush = tf.function(self._flush, autograph=False)
+
+    def start(self, batch: int) -> None:
+        self._batches = distribute(self._feed, self._strategy, batch)
+        self._shapes = self._feed.shapes(batch)
+
+    def set_facts(self, facts: dict[str, np.ndarray]) -> None:
+        for name, values in facts.items():
+            self._facts[name].assign(values)
+
+    def learn(self) -> None:
+        self._waits.append(self.traced_learn(self._batches, next(self._shapes)))
+
+    def flush(self) -> None:
+        self.traced_flush()
+
+    def take_totals(self) -> tuple[Totals, float]:
+        totals, waited = self._totals.numpy().tolist(), sum(map(float, self._waits))
+        self._totals.assign(tf.zeros([len(totals)]))
+        self._waits.clear()
+        return Totals(*totals), waited
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(variable.shape) for name, variable in self._shared.items()}
+
+    def read(self, name: str) -> np.ndarray:
+        return np.asarray(self._shared[name].read_value())
+
+    def write(self, name: str, values: np.ndarray) -> None:
+        variable = self._shared[name]  # NumPy stores bfloat16 as bytes.
+        variable.assign(values.view(variable.dtype.as_numpy_dtype))
+
+    def _learn(self, batches: Iterator, shape: Shape | None) -> tf.Tensor:
+        started = tf.timestamp()
+        with tf.control_dependencies([started]):
+            batch = next(batches)
+        with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
+            waited = tf.timestamp() - started
+        with tf.control_dependencies([waited]):  # Or the clock might be read after the step.
+            batch = tf.nest.map_structure(tf.identity, batch, expand_composites=True)
+
+        def on_replica(batch: Any) -> None:
+            self._store(*self._step.learn(self._shared | self._sums, self._facts, batch))
+
+        with forgetting_gradients():
+            self._strategy.run(on_replica, (make_static(batch, shape, self._strategy),))
+        return waited
+
+    def _flush(self) -> None:
+        self._strategy.run(
+            lambda: self._store(*self._step.flush(self._shared | self._sums, self._facts))
+        )
+
+    def _store(self, state: State, totals: Totals) -> None:
+        for name, variable in self._shared.items():
+            if state[name] is not variable:
+                assign_here(variable, state[name])
+        for name, variable in self._sums.items():
+            variable.assign(state[name])
+        self._totals.assign_add(tf.stack(totals))

@@ -1,0 +1,25 @@
+"""`tfpipe export`."""
+
+from tfpipe.exports import keras_format, saved_model, transformers_format
+from tfpipe.plumbing import folders, storage
+from tfpipe.plumbing.arguments import checked
+from tfpipe.plumbing.errors import check_choice
+from tfpipe.plumbing.memory import releasing_memory
+from tfpipe.runs.run import Run
+
+FORMATS = {
+    "saved-model": saved_model.write,
+    "keras": keras_format.write,
+    "transformers": transformers_format.write,
+}
+"""Each writes a run into a local folder."""
+
+
+@checked
+@releasing_memory
+def export(run: storage.PathLike, output: storage.PathLike, *, format: str) -> None:
+    """Writes the run's model into the new or empty folder `output`."""
+    check_choice("format", format, FORMATS)
+    opened = Run.open(run)
+    with folders.new_folder(storage.absolute(output), "the export") as folder:
+        FORMATS[format](opened, folder)

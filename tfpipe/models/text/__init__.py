@@ -1,0 +1,1 @@
+"""The text encoder, and transformers' checkpoints of it."""

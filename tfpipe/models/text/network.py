@@ -1,0 +1,142 @@
+"""The text encoder as a kind of model."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+from keras import ops
+
+from tfpipe.backends.kernels import Kernels
+from tfpipe.features.base import Feature
+from tfpipe.models import hub
+from tfpipe.models.network import Network, Request, TokenUsage, only_input
+from tfpipe.models.text import bert_family
+from tfpipe.models.text.encoder import Architecture, TextClassifier
+from tfpipe.plumbing.errors import UserError
+from tfpipe.recipe import Recipe
+from tfpipe.tasks.base import Head, along_outputs
+
+
+class TextNetwork(Network):
+    """It holds only the word embeddings that the data uses.
+
+    The other rows get no gradient and no decay, so leaving them out changes no result. It spares
+    a multilingual model most of its optimizer's time and memory.
+    """
+
+    kind = "text"
+
+    @classmethod
+    def claims(cls, source: str) -> bool:
+        config = hub.read_json(hub.need_file(source, hub.CONFIG))
+        return config.get("model_type") in bert_family.FAMILIES
+
+    @classmethod
+    def choose_inputs(cls, source: str, features: list[Feature], are_named: bool) -> list[Feature]:
+        fitting = [each for each in features if each.has_length]
+        return only_input(source, "text", fitting, features if are_named else [])
+
+    @classmethod
+    def create(cls, source: str, request: Request) -> Self:
+        usage = request.token_usage(request.inputs[0].name)
+        return cls(source, request.heads, usage, request.pooling, request.seed)
+
+    @classmethod
+    def open(cls, folder: str, request: Request) -> Self:
+        return cls.create(folder, request)
+
+    def __init__(
+        self,
+        source: str,
+        heads: list[Head],
+        usage: TokenUsage | None = None,
+        pooling: str | None = None,
+        seed: int = 0,
+    ) -> None:
+        config = hub.read_json(hub.need_file(source, hub.CONFIG))
+        self._family = family = bert_family.FAMILIES[config["model_type"]]
+        self._config = config | _labels_of(heads) | ({"tfpipe_pooling": pooling} if pooling else {})
+        scale, offset = (along_outputs(heads, name) for name in ("scale", "offset"))
+        architecture = bert_family.architecture_of(self._config, len(scale))
+        if (scale != 1).any() or offset.any():
+            units = {"scale": tuple(scale.tolist()), "offset": tuple(offset.tolist())}
+            architecture = dataclasses.replace(architecture, **units)  # type: ignore[arg-type]
+        weights = bert_family.read_weights(source, family)
+        head = [f"{family.classifier}.weight", f"{family.classifier}.bias"]
+        keeps_head = head[0] in weights and config.get("id2label") == self._config["id2label"]
+        if not keeps_head:
+            weights = {name: values for name, values in weights.items() if name not in head}
+
+        self._table = weights[bert_family.word_table_name(family)]
+        self._kept = np.arange(len(self._table))
+        if usage:
+            _check(usage, architecture)
+            # Ids up to RoBERTa's padding keep their numbers, since positions depend on it.
+            self._kept = np.union1d(usage.ids, range((architecture.position_pad_id or 0) + 1))
+        weights[bert_family.word_table_name(family)] = self._table[self._kept]
+        architecture = dataclasses.replace(architecture, vocabulary_size=len(self._kept))
+        model = TextClassifier(dataclasses.asdict(architecture))
+        bert_family.assign(model, family, weights, seed, [len(head.names) for head in heads])
+        if not keeps_head:
+            model.classifier.w["dense_bias"].assign(along_outputs(heads, "bias"))
+        super().__init__(model, new_weights=() if keeps_head else model.classifier.weights)
+        # 1e-4 suits MiniLM, and this gives the usual 2.5e-5 and 1.4e-5 for base and large models.
+        self.default_learning_rate = min(5e-4, 1e-4 * (384 / architecture.width) ** 2)
+
+    def model_input(self, features: dict[str, Any]) -> Any:
+        (inputs,) = features.values()
+        if len(self._kept) == len(self._table):
+            return inputs
+        rows = np.zeros(len(self._table), np.int32)
+        rows[self._kept] = np.arange(len(self._kept))
+        return inputs | {"input_ids": ops.take(rows, inputs["input_ids"], axis=0)}
+
+    def configure(self, precision: str, kernels: Kernels) -> None:
+        super().configure(precision, kernels)
+        self.model.kernels = kernels
+        # In bfloat16, a thousand rows would share a hundred predictions.
+        self.model.classifier.dtype_policy = "float32"
+
+    def tune(self, recipe: Recipe) -> None:
+        model = self.model
+        model.recompute = recipe.gradient_checkpointing
+        if recipe.freeze_layers is not None:
+            for part in (model.embeddings, *model.blocks[: recipe.freeze_layers]):
+                part.trainable = False
+        if recipe.dropout is not None:
+            rates = dict.fromkeys(("dropout", "attention_dropout", "head_dropout"), recipe.dropout)
+            model.architecture = dataclasses.replace(model.architecture, **rates)
+
+    def save(self, folder: str) -> None:
+        weights = bert_family.extract(self.model, self._family)
+        name, table = bert_family.word_table_name(self._family), self._table.astype(np.float32)
+        table[self._kept] = weights[name]
+        bert_family.write_checkpoint(folder, self._config, weights | {name: table})
+
+
+def _labels_of(heads: list[Head]) -> dict[str, Any]:
+    """transformers has no problem type for several heads."""
+    names = [
+        f"{number}:{name}" if len(heads) > 1 else name
+        for number, head in enumerate(heads)
+        for name in head.names
+    ]
+    return {
+        "id2label": {str(number): name for number, name in enumerate(names)},
+        "label2id": {name: number for number, name in enumerate(names)},
+        "problem_type": heads[0].problem if len(heads) == 1 else None,
+    }
+
+
+def _check(usage: TokenUsage, architecture: Architecture) -> None:
+    """A TPU would not complain of a lookup past the end of a table."""
+    if usage.ids.max() >= architecture.vocabulary_size:
+        raise UserError(
+            f"The shards hold token ids outside the model's {architecture.vocabulary_size:,}. "
+            "Convert them with this model's tokenizer."
+        )
+    if usage.longest > (limit := architecture.longest_input):
+        raise UserError(
+            f"Rows have up to {usage.longest} tokens, but the model takes {limit}. "
+            f"Set `max_length: {limit}` in the spec and convert again."
+        )

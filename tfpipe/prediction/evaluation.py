@@ -1,0 +1,145 @@
+"""`tfpipe evaluate`: the score of a run, of several runs' average, or across their folds."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tfpipe import backends
+from tfpipe.loader.selection import Selection
+from tfpipe.plumbing import storage
+from tfpipe.plumbing.arguments import Data, checked
+from tfpipe.plumbing.errors import UserError, check_choice
+from tfpipe.plumbing.memory import releasing_memory
+from tfpipe.plumbing.scratch import scratch_folder
+from tfpipe.prediction import ensembles, scoring
+from tfpipe.prediction.ensembles import Runs
+from tfpipe.prediction.inputs import Inputs
+from tfpipe.prediction.passing import Block, Pass
+from tfpipe.prediction.scoring import Scoring, Thresholds
+from tfpipe.recipe import SHARDS, is_none
+from tfpipe.runs.learnt import describe
+from tfpipe.runs.run import Run
+from tfpipe.tasks import with_places
+
+_ROWS_PER_BLOCK = 256
+_ADVICE = (
+    "Name other rows with --split or --fold, or these to score them all the same. "
+    "For the runs of all folds, give --out-of-fold."
+)
+
+
+@checked
+@releasing_memory
+def evaluate(
+    run: Runs,
+    shards: Data | None = None,
+    *,
+    split: str | None = None,
+    fold: int | None = None,
+    out_of_fold: bool = False,
+    by: str | Sequence[str] = (),
+    strategy: str = "auto",
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """A run's metrics on a split: by default the split, or fold, that it was validated on.
+
+    Several runs are averaged. With `out_of_fold`, each predicts the fold that it left out.
+    `shards` may also be a table, a DataFrame or a folder, and by default are the run's own.
+    Rows that it has learnt a real share of are scored only if `split` or `fold` names them.
+    `by` names label features; the result's `by` then holds the metrics for each of their classes.
+    """
+    runs, groups = ensembles.open_runs(run), [by] if isinstance(by, str) else by
+    first, is_named = runs[0], split is not None or fold is not None
+    if out_of_fold and is_named:
+        raise UserError("`out_of_fold` scores all folds. Leave `split` and `fold` out.")
+    if shards is None and not storage.exists(shards := first.path(SHARDS)):
+        raise UserError(
+            f"The run {first.folder} holds no shards of its own. Name the data to score it on."
+        )
+    data = Inputs(shards, split, None, [])
+    with scratch_folder(None) as scratch:
+        backend = backends.choose(strategy, precision, [data.shards_path(scratch)])
+        if out_of_fold:
+            selections, name = ensembles.held_out_folds(runs, data.shards), "its fold"
+        elif data.shards:
+            if not is_named:
+                fold, validated_on = first.recipe.fold, first.recipe.eval_split
+                split = None if is_none(validated_on) else validated_on
+            selections = [Selection.of(data.shards, split or "validation", fold)] * len(runs)
+            name = describe(split or "validation", fold)
+        else:
+            for label in groups:
+                check_choice("label feature", label, first.spec.features)
+            selections = data.select_for_all(runs, scratch, [*first.recipe.target, *groups])
+            name = data.path or "the DataFrame"
+        is_learnt = _learnt_rows(runs, selections, name, refuses=not is_named)
+        cells = np.any([each.cells for each in selections], axis=0)
+        score = Scoring(first.tasks, replace(selections[0], cells=cells), groups)
+        # The first run's labels serve all, except across folds.
+        passes = (
+            Pass.of_finished(each, backend, own, score.keys if out_of_fold or not number else ())
+            for number, (each, own) in enumerate(zip(runs, selections, strict=True))
+        )
+        with selections[0].shards.explaining_failures():
+            source = next(passes) if len(runs) == 1 else _average(first, selections[0], passes)
+            return score(source, is_learnt, _mean_thresholds(runs))[0]
+
+
+def _learnt_rows(
+    runs: list[Run], selections: list[Selection], name: str, refuses: bool
+) -> np.ndarray | None:
+    """By `row_id`: whether a run that predicts it has learnt it."""
+    found: Any = False
+    for run, selection in zip(runs, selections, strict=True):
+        run.check_inputs(selection)
+        overlap = run.learnt().overlap(selection, name)
+        if refuses:
+            overlap.refuse(f"The run {run.folder}", _ADVICE)
+        if found is None or overlap.is_learnt is None:
+            found = None
+        else:
+            found = found | (
+                overlap.is_learnt & selection.cells[selection.index_columns("cell")[0]]
+            )
+    return found
+
+
+def _mean_thresholds(runs: list[Run]) -> Thresholds:
+    each = [run.thresholds() for run in runs]
+    return {
+        task.name: {
+            name: float(np.mean([own[number].get(name, 0.5) for own in each]))
+            for name in task.names
+        }
+        for number, task in enumerate(runs[0].tasks)
+        if any(own[number] for own in each)
+    }
+
+
+def _average(run: Run, selection: Selection, passes: Iterator[Pass]) -> Iterable[Block]:
+    """Of the predictions for each row, turned back into outputs."""
+    rows = selection.split.rows
+    if rows * run.width > 2 * scoring.MOST_OUTPUTS_KEPT:
+        raise UserError(
+            f"Several runs are scored on up to {2 * scoring.MOST_OUTPUTS_KEPT:,} rows × outputs."
+        )
+    sums, counts = np.zeros((rows, run.width)), np.zeros(rows, np.int32)
+    labels: dict[str, np.ndarray] = {}
+    for each in passes:
+        for outputs, own in each:
+            sums[own["row_id"]] += ensembles.predictions(run.tasks, outputs)
+            counts[own["row_id"]] += 1
+            for key, values in own.items():
+                if key not in labels:
+                    labels[key] = np.zeros((rows, *values.shape[1:]), values.dtype)
+                labels[key][own["row_id"]] = values
+
+    def block(row_ids: np.ndarray) -> Block:
+        mean = sums[row_ids] / counts[row_ids, None]
+        outputs = [task.outputs_for(mean[:, place]) for task, place in with_places(run.tasks)]
+        return Block(np.concatenate(outputs, axis=1), {k: v[row_ids] for k, v in labels.items()})
+
+    scored = np.flatnonzero(counts)
+    return list(map(block, np.split(scored, range(_ROWS_PER_BLOCK, len(scored), _ROWS_PER_BLOCK))))

@@ -1,0 +1,1 @@
+"""The run folder: its recipe, record of learnt rows, and checkpoints."""

@@ -1,0 +1,1 @@
+"""The spec, and inferring one."""

@@ -1,0 +1,117 @@
+"""What a recipe leaves open, settled from the shards and the devices."""
+
+import math
+from dataclasses import replace
+
+from tfpipe.backends.base import Backend
+from tfpipe.features.base import Feature
+from tfpipe.loader.balance import Balance, Mix
+from tfpipe.loader.selection import Selection
+from tfpipe.plumbing.errors import UserError, check_choice
+from tfpipe.recipe import Recipe, is_none
+from tfpipe.shards.lengths import AUTO_BUCKETS
+from tfpipe.training.assembly import Assembly
+
+_ROWS_PER_REPLICA, _FEWEST_ROWS = 16, 32
+# In the study in docs/benchmarks.md, a balanced run peaks in its first epoch, in 60 to 250 updates.
+_VALIDATIONS_AN_EPOCH, _FEWEST_UPDATES_BETWEEN = 4, 25
+_FEWEST_UPDATES = 100
+_USES_THAT_OVERFIT = 1.5
+
+
+def without_idle_targets(recipe: Recipe) -> Recipe:
+    """A target of weight 0 would have a head that predicts nothing."""
+    weights = recipe.target_weights or (1.0,) * len(recipe.target)
+    losses = recipe.loss * len(weights) if len(recipe.loss) == 1 else recipe.loss
+    kept = [number for number, weight in enumerate(weights) if weight]
+    return replace(
+        recipe,
+        target=tuple(recipe.target[number] for number in kept),
+        target_weights=tuple(weights[number] for number in kept),
+        loss=tuple(losses[number] for number in kept if losses),
+    )
+
+
+def with_defaults(assembly: Assembly, inputs: list[Feature], backend: Backend) -> Recipe:
+    recipe, selection, first = assembly.recipe, assembly.selection, assembly.tasks[0]
+    if recipe.soft_labels and not any(task.has_scores for task in assembly.tasks):
+        raise UserError(
+            "`soft_labels` needs a label or multilabel target with a `threshold`. "
+            "A multilabel in shards of format 1 must be converted again."
+        )
+    eval_split = _eval_split(recipe, selection)
+    for name in ("patience", "eval_steps"):
+        if getattr(recipe, name) and is_none(eval_split):
+            raise UserError(f"`{name}` needs a split to validate on. Add `holdout` to the spec.")
+    monitor = recipe.monitor or first.default_monitor
+    check_choice(f"monitor for {first.name!r}:", monitor, first.monitors)
+    batch_size = recipe.batch_size or backend.replicas * max(
+        _ROWS_PER_REPLICA, -(-_FEWEST_ROWS // backend.replicas)
+    )
+    has_crop = any(getattr(feature, "crop", None) for feature in inputs)
+    recipe = replace(
+        recipe,
+        inputs=tuple(feature.name for feature in inputs),
+        eval_split=eval_split,
+        batch_size=None if recipe.batch_tokens else batch_size,
+        buckets=recipe.buckets or AUTO_BUCKETS,
+        balance=recipe.balance or ((first.name,) if first.is_balanced_by_default else ("none",)),
+        augment=recipe.augment or (("crop",) if has_crop else ("none",)),
+        monitor=monitor,
+        precision=backend.precision,  # type: ignore[arg-type]
+    )
+    if recipe.steps or recipe.epochs:
+        return recipe
+    steps = selection.rows / batch_size
+    epochs = max(assembly.kind.default_epochs(steps), *(each.default_epochs for each in inputs))
+    uses = _most_uses(selection.mix(balance_of(recipe)))
+    if is_none(eval_split) and uses > _USES_THAT_OVERFIT:
+        # Nothing will catch the peak, so rare rows come no more often than they would unbalanced.
+        enough = math.ceil(_FEWEST_UPDATES * recipe.accumulate / steps)
+        epochs = min(epochs, max(round(epochs / uses), enough))
+    return replace(recipe, epochs=epochs)
+
+
+def validates_after(
+    recipe: Recipe, mix: Mix, steps_per_epoch: int, validation: Selection | None
+) -> int | None:
+    """A run that repeats rare rows validates within its epochs, for a fifth of its time at most."""
+    if not validation or recipe.eval_steps or _most_uses(mix) <= _USES_THAT_OVERFIT:
+        return None
+    updates = steps_per_epoch // recipe.accumulate
+    # Predicting a row costs a third of training on it.
+    affordable = 3 * mix.rows // (4 * validation.rows)
+    count = min(_VALIDATIONS_AN_EPOCH, affordable, updates // _FEWEST_UPDATES_BETWEEN)
+    return -(-updates // count) if count > 1 else None
+
+
+def _most_uses(mix: Mix) -> float:
+    return float((mix.mean_quotas(mix.ramp_epochs) / mix.counts).max())
+
+
+def _eval_split(recipe: Recipe, selection: Selection) -> str:
+    if recipe.fold is not None and recipe.train_split != "train":
+        raise UserError(
+            f"Folds divide the split 'train'. Leave `fold` out to train on {recipe.train_split!r}."
+        )
+    if recipe.eval_split:
+        return "none" if is_none(recipe.eval_split) else recipe.eval_split
+    source = "validation" if recipe.fold is None else "train"
+    split = selection.manifest.splits.get(source)
+    if recipe.train_split == "validation" or not split or recipe.target[0] not in split.features:
+        return "none"
+    return "validation"
+
+
+def balance_of(recipe: Recipe) -> Balance | None:
+    if is_none(recipe.balance):
+        if recipe.shares or recipe.temperature or recipe.ramp_epochs:
+            raise UserError("`shares`, `temperature` and `ramp_epochs` need a `balance` feature.")
+        return None
+    return Balance(
+        recipe.balance,
+        recipe.shares or None,
+        temperature=recipe.temperature,
+        max_repeats=recipe.max_repeats,
+        ramp_epochs=recipe.ramp_epochs,
+    )
