@@ -6,4 +6,6 @@ cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE
 [ -d .venv ] || python3 -m venv .venv
 .venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
-exec .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+# One more than the cores, since many tests wait for a process or a retry.
+workers=$(($(getconf _NPROCESSORS_ONLN) + 1))
+exec .venv/bin/python -m pytest --numprocesses "$workers" --maxprocesses 4 --dist worksteal "$@"

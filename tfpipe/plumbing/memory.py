@@ -13,8 +13,14 @@ def releasing_memory(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        result = function(*arguments, **keywords)
-        gc.collect()
-        return result
+        # Only the job's own objects are searched. All of TensorFlow's would take half a second.
+        if sets_aside := not gc.get_freeze_count():
+            gc.freeze()
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            gc.collect()
+            if sets_aside:
+                gc.unfreeze()
 
     return cast(F, call)

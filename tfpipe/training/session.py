@@ -18,6 +18,7 @@ from tfpipe.loader.stream import open_stream
 from tfpipe.plumbing import folders, locking, storage
 from tfpipe.plumbing.errors import UserError, plain_disk_errors
 from tfpipe.plumbing.importing import Functions, names_function
+from tfpipe.plumbing.memory import releasing_memory
 from tfpipe.recipe import MAY_CHANGE, SHARDS, Recipe, is_none
 from tfpipe.runs import vocabulary
 from tfpipe.runs.learnt import describe
@@ -36,6 +37,7 @@ _FLATTERY_ADVICE = (
 )
 
 
+@releasing_memory
 def train(
     shards: str, output: str, recipe: Recipe, functions: Functions, callbacks: Sequence[Callback]
 ) -> dict[str, Any]:

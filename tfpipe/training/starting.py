@@ -13,7 +13,6 @@ from tfpipe.plumbing import launcher, options, runtime, storage
 from tfpipe.plumbing.arguments import Data, checked
 from tfpipe.plumbing.errors import MissingOptions, UserError, listing
 from tfpipe.plumbing.importing import Functions
-from tfpipe.plumbing.memory import releasing_memory
 from tfpipe.recipe import SHARDS, SPEC, TABLE_MODEL, Recipe, gather_options, rejoined
 from tfpipe.shards.manifest import MANIFEST, Manifest
 from tfpipe.spec.parsing import parse_spec, read_description
@@ -24,7 +23,6 @@ _OUTPUT = {"-o": "a folder for the run"}
 
 
 @checked
-@releasing_memory
 def train(
     shards: Data,
     output: storage.PathLike | None = None,
