@@ -113,6 +113,8 @@ def test_inputs_are_found_and_are_never_ids_or_other_labels(tiny_bert, columns, 
         (["['a']", "[]"], {"kind": "multilabel"}),
         ([0, 0.25, 0.8, 1], {"kind": "label", "threshold": 0.5}),
         (np.arange(50) * 1.7, {"kind": "number", "bins": 10}),
+        (5000 + 10 * np.arange(40), {"kind": "number", "bins": 10}),
+        (np.arange(40), {"kind": "label"}),
         ([f"name {n}" for n in range(200)], "names no classes"),
     ],
 )

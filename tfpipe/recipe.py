@@ -16,6 +16,7 @@ Precision = Literal["auto", "float32", "bfloat16", "float16"]
 # What a run folder holds if the run was given no shards.
 SPEC, SHARDS = "spec.yaml", "shards"
 TABLE_MODEL = "tfpipe:table"
+SAME_INPUTS = "A later stage reads what the earlier run did: {}. Leave `inputs` out."
 
 # These may change when a run is resumed, since they leave its result alone.
 MAY_CHANGE = ("strategy", "checkpoint_minutes", "checkpoint_steps", "profile_steps")

@@ -115,6 +115,9 @@ def test_skipped_rows_are_listed_and_name_no_class(tmp_path):
     ]
     with pytest.raises(UserError, match="row 2"):
         support.convert(tmp_path, "a.csv", features)
+    (tmp_path / "shards" / "manifest.json").unlink()
+    with pytest.raises(UserError, match="did not finish"):
+        tfpipe.train(tmp_path / "shards", tmp_path / "run")
 
 
 def test_a_rerun_does_nothing_until_the_source_changes(tmp_path):

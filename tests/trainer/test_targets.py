@@ -44,6 +44,14 @@ def test_a_number_is_learnt_and_exported_in_its_own_units(rich, tiny_bert, tmp_p
     again = tfpipe.predict(tmp_path / "next", table, **EXACT)
     np.testing.assert_allclose(again.price, found.price, rtol=1e-6)
 
+    features = {
+        "text": {"kind": "text", "tokenizer": tiny_bert, "max_length": 20},
+        "price": "number",
+    }
+    support.convert(tmp_path, pd.read_csv(rich / "train.csv").eval("price = price / 1e6"), features)
+    tfpipe.train(tmp_path / "shards", tmp_path / "millions", model=run, steps=1, **EXACT)
+    assert tfpipe.predict(tmp_path / "millions", table, **EXACT).price.between(4, 6).all()
+
     pytest.importorskip("tensorflow_text")
     transformers = pytest.importorskip("transformers")
     for name in ("saved-model", "transformers"):
@@ -87,7 +95,11 @@ def test_several_targets_with_gaps_weights_and_columns(rich, tiny_bert, tmp_path
     assert scores["tone"]["rows"] == known.sum() < 77
     loss = reference.log_loss(table.tone[known] == "rude", found.tone[known])
     assert scores["tone"]["loss"] == pytest.approx(loss, abs=1e-5)
-    again = tfpipe.evaluate(run, table.drop(columns="price"), by="lang", **EXACT)["targets"]
+    again = tfpipe.evaluate(run, table.drop(columns="price"), by="tone", **EXACT)["targets"]
+    assert again["rich"]["by"]["tone"]["(none)"]["rows"] == (~known).sum()
+    for data in (rich / "shards", table):
+        with pytest.raises(UserError, match="A later stage reads what the earlier run did"):
+            tfpipe.train(data, tmp_path / "next", model=run, target="rich", inputs="text")
     assert list(again) == ["rich", "tone", "marks"]
     assert again["marks"]["f1"] == pytest.approx(scores["marks"]["f1"])
 
@@ -235,6 +247,7 @@ def test_folds_give_the_cross_validated_score(rich, tmp_path, capsys):
         ({"target": "rich", "weight": "lang"}, "Unknown weight"),
         ({"target": "rich", "balance": "amount"}, "give it `bins: 10`"),
         ({"target": "rich,price", "inputs": "text,price"}, "both the target and an input"),
+        ({"target": "marks", "loss": keras.losses.binary_crossentropy}, "a value for each class"),
         ({"target": "price", "soft_labels": True}, "with a `threshold`"),
     ],
 )

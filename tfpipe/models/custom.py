@@ -57,7 +57,9 @@ class CustomNetwork(Network):
     @classmethod
     def open(cls, folder: str, request: Request) -> Self:
         if request.has_other_heads:
-            raise UserError("The run in `model` predicts other classes than this target's.")
+            raise UserError(
+                "The run in `model` predicts other classes than this target's, or in other units."
+            )
         return cls(*keras_file.load(folder))
 
 

@@ -50,8 +50,12 @@ class Scoring:
         strata = {
             n: np.unique(np.array(selection.split.cell_strata[n])[selection.cells]) for n in by
         }
+        # A missing label loads as -1.
         self._groups = {
-            name: {n: features[name].names[n] for n in own if n < len(features[name].names)}
+            name: {
+                n if n < len(features[name].names) else -1: features[name].stratum_names[n]
+                for n in own
+            }
             for name, own in strata.items()
         }
         self.keys = list(dict.fromkeys([*truth_keys(self._readers, selection), *by]))

@@ -22,12 +22,13 @@ from tfpipe.shards.manifest import read_versioned
 from tfpipe.spec.parsing import parse_spec
 from tfpipe.spec.schema import Spec
 from tfpipe.tasks import task_for
-from tfpipe.tasks.base import Task
+from tfpipe.tasks.base import Head, Task, along_outputs
 
 FORMAT_VERSION = 2
 RUN, MODEL, CHECKPOINTS = "run.json", "model", "checkpoints"
 
 _METRICS, _LEARNT_KEYS = "metrics.json", "learnt.keys"
+_UNITS_APART = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class Run:
     """The shards' digest."""
     replicas: int | None = None
     """Those that it started on, to which a token budget's batches are fitted."""
+    units: dict[str, list[float]] | None = None
+    """The `scale` and `offset` of each output, as its training rows had them."""
     lineage: dict[str, Any] | None = None
     """`Learnt`, with a checksum in place of its keys. Format 1 has none."""
 
@@ -56,6 +59,14 @@ class Run:
     @property
     def inputs(self) -> list[Feature]:
         return [self.spec.features[name] for name in self.recipe.inputs]
+
+    def suits(self, tasks: list[Task], heads: list[Head]) -> bool:
+        """Whether its last layer can serve them. In far other units it would never catch up."""
+        if tasks != self.tasks or not self.units:
+            return tasks == self.tasks
+        scales = np.array([self.units["scale"], along_outputs(heads, "scale")])
+        apart = np.abs(along_outputs(heads, "offset") - self.units["offset"])
+        return bool((np.maximum(apart, scales.max(0)) <= _UNITS_APART * scales.min(0)).all())
 
     def path(self, name: str) -> str:
         return storage.join(self.folder, name)
@@ -89,7 +100,7 @@ class Run:
             "format_version": FORMAT_VERSION,
             "spec": self.spec.to_dict(),
             "config": self.recipe.to_dict(),
-            **{name: getattr(self, name) for name in ("model_kind", "data", "replicas")},
+            **{name: getattr(self, name) for name in ("model_kind", "data", "replicas", "units")},
             "lineage": vars(learnt) | lineage,
         }
         folders.write(self.path(RUN), storage.to_json(described))

@@ -66,9 +66,9 @@ class Terms:
 
 
 def mean_of_known(losses: Any, known: Any) -> Any:
-    """For each row. A loss of the whole row counts only if all its values are known."""
+    """For each row. A loss of the whole row counts if any of its values is known."""
     if losses.shape[1] == 1:
-        known = ops.all(known, axis=1, keepdims=True)
+        known = ops.any(known, axis=1, keepdims=True)
     return ops.mean(ops.where(known, losses, 0.0), axis=1)
 
 

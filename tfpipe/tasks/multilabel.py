@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from tfpipe.plumbing.errors import UserError
 from tfpipe.tasks import class_metrics
 from tfpipe.tasks.base import Blocks, Evidence, Rows, Task, Terms, mean_of_known
 from tfpipe.tasks.class_metrics import Judged
@@ -29,6 +30,10 @@ class MultilabelTask(Task):
         truth = truth * (1 - terms.smoothing) + terms.smoothing / 2
         if terms.own_loss:
             losses = terms.own_losses(truth, outputs)
+            if self.feature.missing and losses.shape[1] != self.width:
+                raise UserError(
+                    f"{self.name!r} has empty cells, so `loss` must give a value for each class."
+                )
         else:
             losses = ops.softplus(outputs) - truth * outputs
         return mean_of_known(losses, batch.get(f"{self.name}/present", truth >= 0))

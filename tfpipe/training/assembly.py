@@ -14,9 +14,9 @@ from tfpipe.loader.selection import Selection
 from tfpipe.models import registry
 from tfpipe.models.network import Network, Request
 from tfpipe.plumbing import folders, storage
-from tfpipe.plumbing.errors import UserError, check_choice
+from tfpipe.plumbing.errors import UserError, check_choice, listing
 from tfpipe.plumbing.importing import Functions, names_function
-from tfpipe.recipe import TABLE_MODEL, Recipe
+from tfpipe.recipe import SAME_INPUTS, TABLE_MODEL, Recipe
 from tfpipe.runs import vocabulary
 from tfpipe.runs.learnt import Learnt
 from tfpipe.runs.run import MODEL, Run
@@ -79,6 +79,8 @@ class Assembly:
         features, named = self._features, self.recipe.inputs
         if self._earlier:
             self._earlier.check_inputs(self.selection)
+            if named and {*named} != {*self._earlier.recipe.inputs}:
+                raise UserError(SAME_INPUTS.format(listing(self._earlier.recipe.inputs)))
             named = self._earlier.recipe.inputs
         for name in named:
             check_choice("input feature", name, [n for n in features if features[n].role != "name"])
@@ -143,7 +145,7 @@ class Assembly:
             inputs=[self._features[name] for name in names],
             heads=self.heads,
             token_usage=functools.partial(vocabulary.token_usage, self.selection),
-            has_other_heads=bool(earlier and earlier.tasks != self.tasks),
+            has_other_heads=bool(earlier and not earlier.suits(self.tasks, self.heads)),
             pooling=recipe.pooling,
             seed=recipe.seed,
             function=functions.find(recipe.model) if is_users else None,

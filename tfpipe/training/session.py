@@ -23,6 +23,7 @@ from tfpipe.recipe import MAY_CHANGE, SHARDS, Recipe, is_none
 from tfpipe.runs import vocabulary
 from tfpipe.runs.learnt import describe
 from tfpipe.runs.run import CHECKPOINTS, Run
+from tfpipe.tasks.base import along_outputs
 from tfpipe.training import defaults, optimizer, reporting
 from tfpipe.training.assembly import Assembly, learnt_before
 from tfpipe.training.loop import Loop, Progress, epoch_ends
@@ -110,6 +111,7 @@ def prepare(
         recipe=recipe,
         model_kind=assembly.kind.kind,
         data=selection.manifest.digest(),
+        units={name: along_outputs(assembly.heads, name).tolist() for name in ("scale", "offset")},
         replicas=(existing and recipe.batch_tokens and existing.replicas) or backend.replicas,
     )
     if existing:

@@ -63,7 +63,13 @@ def settle(
     manifest = Manifest.read(path := path if is_shards else _convert(data, path, run, recipe))
     if recipe.target:
         given["target"] = rejoined(recipe.target, manifest.spec.features)
-    if is_inferred and recipe.inputs:  # They named columns, and the spec now holds just those.
+    if (
+        is_inferred
+        and recipe.model
+        and storage.exists(storage.join(storage.absolute(recipe.model), "run.json"))
+    ):
+        given.pop("inputs", None)  # The spec has the earlier run's.
+    elif is_inferred and recipe.inputs:  # They named columns, and the spec now holds just those.
         given["inputs"] = [
             name
             for name, each in manifest.spec.features.items()

@@ -39,7 +39,9 @@ class TextNetwork(Network):
     @classmethod
     def create(cls, source: str, request: Request) -> Self:
         usage = request.token_usage(request.inputs[0].name)
-        return cls(source, request.heads, usage, request.pooling, request.seed)
+        return cls(
+            source, request.heads, usage, request.pooling, request.seed, request.has_other_heads
+        )
 
     @classmethod
     def open(cls, folder: str, request: Request) -> Self:
@@ -52,6 +54,7 @@ class TextNetwork(Network):
         usage: TokenUsage | None = None,
         pooling: str | None = None,
         seed: int = 0,
+        renews_head: bool = False,
     ) -> None:
         config = hub.read_json(hub.need_file(source, hub.CONFIG))
         self._family = family = bert_family.FAMILIES[config["model_type"]]
@@ -63,7 +66,8 @@ class TextNetwork(Network):
             architecture = dataclasses.replace(architecture, **units)  # type: ignore[arg-type]
         weights = bert_family.read_weights(source, family)
         head = [f"{family.classifier}.weight", f"{family.classifier}.bias"]
-        keeps_head = head[0] in weights and config.get("id2label") == self._config["id2label"]
+        is_alike = config.get("id2label") == self._config["id2label"]
+        keeps_head = head[0] in weights and is_alike and not renews_head
         if not keeps_head:
             weights = {name: values for name, values in weights.items() if name not in head}
 

@@ -10,7 +10,7 @@ from tfpipe.converter.readers.block import find_columns
 from tfpipe.converter.readers.folder import TEXT_TYPES, data_files
 from tfpipe.plumbing import options, storage
 from tfpipe.plumbing.errors import MissingOptions, UserError, listing, suggest
-from tfpipe.recipe import rejoined
+from tfpipe.recipe import SAME_INPUTS, rejoined
 from tfpipe.spec.inferring import pretrained
 from tfpipe.spec.inferring.columns import LABEL_WORDS, PICTURE_TYPES, Profile
 from tfpipe.spec.inferring.named_files import locate
@@ -163,6 +163,8 @@ def for_table(
     }
     if proposal.inherit():
         columns = {column for each in proposal.inherited.values() for column in each["columns"]}
+        if inputs and {each.name for each in candidates} != columns:
+            raise UserError(SAME_INPUTS.format(listing(sorted(columns))))
         read = [each for each in usable if each.name in columns]
     else:
         read = _add_inputs(proposal, candidates, others, is_given=bool(inputs))

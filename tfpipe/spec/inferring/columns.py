@@ -21,6 +21,7 @@ LABEL_WORDS = {"label", "labels", "target", "class", "y"}
 _ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "idx", "unnamed", "names"}
 # These name a measurement as often as an id, so the values must decide.
 _NUMBERING_WORDS = {"index", "key", "no", "nr", "nbr", "num", "number", "mrn", "code"}
+_CLASS_WORDS = {"label", "class", "category", "id", "code", "type", "species", "topic"}
 _GROUP_WORDS = {"patient", "study", "subject", "user", "author", "speaker", "session", "customer"}
 # Written after the label was known, or beside it.
 _TELLTALE_WORDS = {"explanation", "rationale", "justification", "selected", "annotation"}
@@ -192,12 +193,19 @@ class Profile:
                 and min(map(float, values)) < 0.5 <= max(map(float, values))
             ):
                 return {"kind": "label", "threshold": 0.5}, "the target: scores, cut at 0.5"
-            is_spread = fractions or 2 * len(values) > len(self.cells)
+            is_spread = fractions or 2 * len(values) > len(self.cells) or not self._numbers_classes
             if is_spread and len(values) > _MOST_NUMBERED_CLASSES:
                 return {"kind": "number", "bins": DEFAULT_BINS}, "the target: amounts"
         elif len(self.cells) >= 20 and len(self.counts) > 0.9 * len(self.cells):
             raise UserError(f"Nearly every row has its own {self.name!r}, so it names no classes.")
         return {"kind": "label"}, "the target"
+
+    @property
+    def _numbers_classes(self) -> bool:
+        """Of whole numbers: by its name, or as they count up from 0 or 1, unlike prices or ages."""
+        values = [int(as_number(cell)) for cell in self.counts]
+        is_named = not {*words_in(self.name)}.isdisjoint(_CLASS_WORDS)
+        return is_named or (min(values) <= 1 and max(values) < 2 * len(values))
 
     def _separator(self) -> str | None:
         """One that divides cells into classes which also occur alone."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from tfpipe.converter.inputs import format_of, parts_in
 from tfpipe.converter.readers.folder import SPLIT_FOLDERS
+from tfpipe.converter.workspace import WORK
 from tfpipe.plumbing import storage
 from tfpipe.plumbing.errors import UserError, listing
 from tfpipe.spec.inferring.columns import words_in
@@ -34,6 +35,8 @@ def _of(data: Any) -> tuple[str, dict[str, dict[str, Any]]]:
         if not storage.glob(base, name):
             raise UserError(f"{path}: no such file or folder.")
         return base, {"train": {"files": name}}
+    if storage.is_folder(storage.join(path, WORK)):
+        raise UserError(f"The conversion into {path} did not finish. Run `tfpipe shard` again.")
     is_file = {n: each for n, each in storage.entries(path).items() if not n.startswith((".", "_"))}
     tables = [n for n in is_file if is_file[n] and format_of(n) not in (None, "txt")]
     folders = [name for name in is_file if not is_file[name]]
