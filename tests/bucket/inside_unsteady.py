@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,16 @@ import tfpipe
 from tfpipe import cli
 from tfpipe.converter import conversion
 from tfpipe.plumbing import storage
+
+KILLED_AFTER_A_CHECKPOINT = """
+import os, signal
+from tfpipe import cli, models
+from tfpipe.runs import checkpoints
+
+save = checkpoints.save
+checkpoints.save = lambda *arguments: (save(*arguments), os.kill(os.getpid(), signal.SIGKILL))
+cli.main()
+"""
 
 
 def test_every_command_gives_the_local_result(
@@ -31,10 +42,7 @@ def test_every_command_gives_the_local_result(
         assert tfpipe.verify(f"{base}/shards") == []
         train = ["train", f"{base}/shards", "-o", f"{base}/run", *options]
         if base == far:
-            with subprocess.Popen([*support.COMMAND, *train]) as process:
-                latest = f"{far}/run/checkpoints/latest.json"
-                support.wait_until(lambda path=latest: storage.exists(path), process)
-                process.kill()
+            process = subprocess.run([sys.executable, "-c", KILLED_AFTER_A_CHECKPOINT, *train])
             assert process.returncode == -signal.SIGKILL
         assert cli.main(train) == 0
         assert ("Resuming from update" in capsys.readouterr().err) == (base == far)

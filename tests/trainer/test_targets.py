@@ -75,6 +75,7 @@ def test_a_table_of_amounts_needs_no_spec_in_any_units(tmp_path):
     for name, unit in (("small", 1e-6), ("large", 1e9)):
         data = table.assign(cost=table.cost * unit, w=1)
         tfpipe.train(data, tmp_path / name, target="cost", weight="w", epochs=4, **EXACT)
+        assert "size_" in tfpipe.init(data, target="cost", weight="size", inputs="size")["features"]
         found.append(tfpipe.predict(tmp_path / name, table[["size", "kind"]], **EXACT).cost / unit)
         assert reference.root_mean_squared_error(table.cost, found[-1]) < 0.2
 

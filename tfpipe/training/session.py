@@ -89,7 +89,7 @@ def prepare(
         given = replace(given, epochs=existing.recipe.epochs)  # Format 1 had another default.
     selection = Selection.of(shards, given.train_split, given.fold)
     assembly = Assembly(defaults.without_idle_targets(given), selection)
-    assembly.tasks  # noqa: B018  A wrong target is named before a model is looked up.
+    tasks = assembly.tasks  # A wrong target is named before a model is looked up.
     inputs = assembly.choose_inputs(withheld={*given.target, given.weight or ""})
     recipe = defaults.with_defaults(assembly, inputs, backend)
     assembly = Assembly(recipe, selection)
@@ -100,7 +100,7 @@ def prepare(
         overlap = learnt.overlap(validation, describe(recipe.eval_split, recipe.fold))
         if not (given.eval_split or existing):
             overlap.refuse("The run, counting all its stages,", _FLATTERY_ADVICE)
-    assembly.heads  # noqa: B018  Their sample is read outside the devices' scope.
+    heads = assembly.heads  # Their sample is read outside the devices' scope.
     with backend.scope():
         network = assembly.network(functions)
     network.configure(backend.precision, backend.kernels)
@@ -111,7 +111,7 @@ def prepare(
         recipe=recipe,
         model_kind=assembly.kind.kind,
         data=selection.manifest.digest(),
-        units={name: along_outputs(assembly.heads, name).tolist() for name in ("scale", "offset")},
+        units={name: along_outputs(heads, name).tolist() for name in ("scale", "offset")},
         replicas=(existing and recipe.batch_tokens and existing.replicas) or backend.replicas,
     )
     if existing:
@@ -119,8 +119,8 @@ def prepare(
 
     own_losses = [None if n == "default" else _per_row(functions.find(n)) for n in recipe.loss]
     objective = Objective(
-        assembly.tasks,
-        assembly.heads,
+        tasks,
+        heads,
         own_losses or [None] * len(recipe.target),
         selection.mix(defaults.balance_of(recipe)),
         recipe,

@@ -142,7 +142,8 @@ def for_table(
         for name, goal in zip(targets, goals, strict=True)
     ]
     if weight:
-        del profiles[_find(weight, list(profiles))]
+        if (column := _find(weight, list(profiles))) not in find_columns(profiles, inputs):
+            del profiles[column]
         proposal.add(weight, {"kind": "number"}, "each row's weight")
     # What a later split lacks cannot be read at prediction.
     usable = [
