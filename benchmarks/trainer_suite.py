@@ -66,7 +66,9 @@ def measure_prediction(run, shards):
     """Like `Trainer.predict`: with the model loaded and the text tokenized. Tracing counts."""
     import time
 
-    from tfpipe.backends.tensorflow import hardware
+    from tfpipe import backends
+
+    devices = backends.choose("auto", "auto", "auto", [])
     from tfpipe.loader.opening import Shards
     from tfpipe.loader.selection import Selection
     from tfpipe.prediction.passing import Pass
@@ -75,10 +77,10 @@ def measure_prediction(run, shards):
     # isort: split
     import tensorflow as tf
 
-    devices, run, shards = hardware.choose("auto", "auto", []), Run.open(run), Shards.open(shards)
+    run, shards = Run.open(run), Shards.open(shards)
     selection = Selection.of(shards, "validation")
     network = run.network(selection)
-    network.configure(devices.precision, devices.kernels)
+    network.run_on(devices)
     started = time.perf_counter()
     rows = sum(len(logits) for logits, _ in Pass(run, network, devices, selection))
     result = {"rows_per_second": rows / (time.perf_counter() - started), "peak": 0}

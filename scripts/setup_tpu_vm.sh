@@ -3,18 +3,21 @@
 #
 #   scripts/setup_tpu_vm.sh [VENV]      default: .venv-tpu
 #
-# PYTHON names a Python 3.11. WITHOUT_LIBTPU=1 leaves the TPU runtime out, for a machine with no TPU.
+# Any python3 with pip will do: uv fetches Python 3.11 if the machine has none.
+# WITHOUT_LIBTPU=1 leaves the TPU runtime out, for a machine with no TPU.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=${1:-.venv-tpu}
+tools=$(mktemp -d)
+trap 'rm -rf "$tools"' EXIT
 
-"${PYTHON:-python3.11}" -m venv "$venv"
-"$venv/bin/python" -m pip install --quiet uv
+python3 -m pip install --quiet --target "$tools" uv
+"$tools/bin/uv" venv --quiet --system-certs --allow-existing --python 3.11 "$venv"
 pins=$(cat "$root/scripts/tpu-requirements.txt")
 if [ -n "${WITHOUT_LIBTPU:-}" ]; then
   pins=$(grep -v '^libtpu' <<<"$pins")
 fi
 # --no-deps, so that nothing puts the plain tensorflow wheel over the TPU one.
-"$venv/bin/uv" pip install --quiet --system-certs --python "$venv/bin/python" --no-deps \
-  --requirements - --editable "$root" <<<"$pins"
+"$tools/bin/uv" pip install --quiet --system-certs --python "$venv/bin/python" --no-deps \
+  --requirements - --editable "$root" uv <<<"$pins"
 echo "Ready: . $venv/bin/activate"

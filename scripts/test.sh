@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests, after installing what they need into .venv. Arguments go to pytest.
+# With `-m slow` it runs the few that it otherwise leaves out.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # Many tests start a process, and each would compile TensorFlow's source again.
@@ -8,4 +9,5 @@ unset PYTHONDONTWRITEBYTECODE
 .venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
 # One more than the cores, since many tests wait for a process or a retry.
 workers=$(($(getconf _NPROCESSORS_ONLN) + 1))
-exec .venv/bin/python -m pytest --numprocesses "$workers" --maxprocesses 4 --dist worksteal "$@"
+exec .venv/bin/python -m pytest --numprocesses "$workers" --maxprocesses 4 --dist worksteal \
+  -m "not slow" "$@"

@@ -83,3 +83,14 @@ def particular(inputs, outputs):
 def mean_colour(inputs, outputs):
     pixels = keras.layers.Rescaling(1 / 255)(inputs["image"])
     return keras.layers.Dense(outputs)(keras.layers.GlobalAveragePooling2D()(pixels))
+
+
+def regularised(inputs, outputs):
+    x = keras.layers.Dense(8, use_bias=False, kernel_regularizer="l2")(inputs["x"])
+    x = keras.layers.BatchNormalization(momentum=0.5)(x)
+    return keras.layers.Dense(outputs, kernel_constraint=keras.constraints.MaxNorm(0.5))(x)
+
+
+def mean_id(inputs, outputs):
+    vectors = keras.layers.Embedding(32, 4)(inputs["text"]["input_ids"])
+    return keras.layers.Dense(outputs)(keras.layers.GlobalAveragePooling1D()(vectors))

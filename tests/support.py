@@ -14,6 +14,7 @@ import pandas as pd
 import yaml
 
 import tfpipe
+from tfpipe.plumbing.accelerators import Accelerator
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -175,6 +176,15 @@ def weights_of(run):
     return np.concatenate([v.ravel() for k, v in sorted(weights.items()) if "key.bias" not in k])
 
 
+def hardware(device="CPU", strategy="single", precision="float32"):
+    """TensorFlow's back end as it would be on that device, but on this machine's CPU."""
+    from tfpipe.backends.tensorflow import strategies
+    from tfpipe.backends.tensorflow.hardware import Hardware
+
+    found = Accelerator(device, device, True, 16 * 10**9 * (device != "CPU"))
+    return Hardware.of(strategy, strategies.make(strategy), precision, found)
+
+
 def run_python(program, *arguments, **options):
     command = [sys.executable, "-c", program, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
@@ -188,6 +198,16 @@ def wait_until(condition, process):
         assert process.poll() is None
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def children(process):
+    listed = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
+    return list(map(int, listed.split()))
+
+
+def saved_update(run):
+    latest = run / "checkpoints" / "latest.json"
+    return json.loads(latest.read_text())["progress"]["updates"] if latest.exists() else 0
 
 
 def shared_comments(data):

@@ -55,6 +55,7 @@ def test_the_scripts_run_without_start_up_noise(reviews, tiny_bert, tmp_path, mo
     )
     assert [line.split()[0] for line in train.stderr.splitlines()] == [
         "Training",
+        "Batches",
         "Balanced",
         "'0':",
         "'1':",

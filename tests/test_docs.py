@@ -10,7 +10,7 @@ import tensorflow as tf
 import test_data_specs
 
 from tfpipe import cli
-from tfpipe.backends.tensorflow import hardware
+from tfpipe.backends.tensorflow import strategies
 from tfpipe.spec.inferring import pretrained
 
 
@@ -33,7 +33,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     assert pd.read_csv("submission.csv").shape == (9, 2)
 
     # Two strategies in one process would give their collectives the same keys.
-    strategy = hardware.choose("mirrored", "auto", []).strategy
+    strategy = strategies.make("mirrored")
     monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: strategy)
     names = {}
     for code in blocks("loader", "python"):
@@ -74,5 +74,5 @@ def test_the_readmes_examples_run(tmp_path, monkeypatch, tiny_bert):
 
 def test_links_between_pages_resolve():
     for page in [support.ROOT / "README.md", *support.ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w/.]+\.(?:md|png))", page.read_text()):
+        for target in re.findall(r"\]\(([\w/.]+\.(?:md|png|ipynb))", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)

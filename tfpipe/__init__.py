@@ -1,4 +1,4 @@
-"""Shard, balance and train on large, imbalanced data with TensorFlow.
+"""Shard, balance and train on large, imbalanced data with Keras, on TensorFlow or JAX.
 
 Each public name is imported on first use, so that converting never waits for TensorFlow and
 loading never waits for the trainer.
@@ -17,13 +17,13 @@ _HOMES = {
     "adopt": "tfpipe.converter.adoption",
     "bucket": "tfpipe.loader.operators",
     "demo": "tfpipe.showcase",
-    "evaluate": "tfpipe.prediction.evaluation",
+    "evaluate": "tfpipe.prediction.starting",
     "export": "tfpipe.exports.exporting",
     "init": "tfpipe.spec.inferring.initializing",
     "inspect": "tfpipe.inspection.report",
     "load": "tfpipe.loader.loading",
     "load_model": "tfpipe.exports.keras_format",
-    "predict": "tfpipe.prediction.predicting",
+    "predict": "tfpipe.prediction.starting",
     "rebalance": "tfpipe.loader.operators",
     "shard": "tfpipe.converter.conversion",
     "train": "tfpipe.training.starting",

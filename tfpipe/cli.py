@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tfpipe
-from tfpipe.plumbing import launcher
+from tfpipe.plumbing import launcher, runtime
 from tfpipe.plumbing.errors import UserError
 
 Parser = argparse.ArgumentParser
@@ -35,6 +35,7 @@ def _conversion_options(parser: Parser) -> None:
 def _model_options(parser: Parser, runs_it: bool = True) -> None:
     parser.add_argument("--import", metavar="MODULE", help="defines the model's custom layers")
     if runs_it:
+        parser.add_argument("--backend", help="auto, tensorflow or jax")
         parser.add_argument("--strategy", help="auto, tpu, mirrored, multi-worker or single")
         parser.add_argument("--precision", help="auto, float32, bfloat16 or float16")
 
@@ -189,8 +190,9 @@ def _evaluate(parser: Parser) -> Action:
 
     def run(paths: list[str], as_json: bool = False, **options: Any) -> None:
         from tfpipe.plumbing import storage
+        from tfpipe.recipe import RUN
 
-        last = storage.join(storage.absolute(paths[-1]), "run.json")
+        last = storage.join(storage.absolute(paths[-1]), RUN)
         data = paths.pop() if len(paths) > 1 and not storage.exists(last) else None
         metrics = tfpipe.evaluate(paths, data, **options)
         if as_json:
@@ -214,7 +216,8 @@ def _predict(parser: Parser) -> Action:
     parser.add_argument("--data-dir", metavar="DIR", help="where a table's picture paths start")
     _model_options(parser)
 
-    def run(**options: Any) -> None:
+    def run(backend: str = "auto", **options: Any) -> None:
+        runtime.start_keras(backend)
         from tfpipe.prediction.predicting import predict_to_file
 
         print(f"Wrote {predict_to_file(**options):,} rows to {options['output']}.")
@@ -250,6 +253,16 @@ def _parse(arguments: list[str]) -> tuple[Action, dict[str, Any]]:
     return options.pop("action"), options
 
 
+def _import(module: str, options: dict[str, Any]) -> None:
+    """The user's module would start Keras, on whatever back end."""
+    from tfpipe.plumbing.importing import Functions, import_module
+    from tfpipe.recipe import gather_options
+
+    given = gather_options(options.get("config"), options, Functions())[0]
+    runtime.start_keras(given.get("backend", "auto"))
+    import_module(module)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     action, options = _parse(arguments)
@@ -271,10 +284,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 options["shards"], options.get("output"), options.get("config"), given, Functions()
             )
             return launcher.launch(arguments, workers)
+        if options.get("format") == "saved-model":
+            runtime.start_keras("tensorflow")
         if module := options.pop("import", None):
-            from tfpipe.plumbing.importing import import_module
-
-            import_module(module)
+            _import(module, options)
         return action(**options) or 0
     except (UserError, OSError) as error:
         print(f"tfpipe: {error}", file=sys.stderr)

@@ -9,17 +9,19 @@ from typing import Any, Literal
 from tfpipe.plumbing import limits, options, storage
 from tfpipe.plumbing.errors import UserError, check_choice, check_range, listing
 from tfpipe.plumbing.importing import Functions
+from tfpipe.plumbing.runtime import BackendName
 
 Strategy = Literal["auto", "tpu", "mirrored", "multi-worker", "single"]
 Precision = Literal["auto", "float32", "bfloat16", "float16"]
 
+RUN = "run.json"
 # What a run folder holds if the run was given no shards.
 SPEC, SHARDS = "spec.yaml", "shards"
 TABLE_MODEL = "tfpipe:table"
 SAME_INPUTS = "A later stage reads what the earlier run did: {}. Leave `inputs` out."
 
 # These may change when a run is resumed, since they leave its result alone.
-MAY_CHANGE = ("strategy", "checkpoint_minutes", "checkpoint_steps", "profile_steps")
+MAY_CHANGE = ("backend", "strategy", "checkpoint_minutes", "checkpoint_steps", "profile_steps")
 # Giving one as a flag cancels the config file's other.
 _RIVALS = (("epochs", "steps"), ("batch_size", "batch_tokens"), ("shares", "temperature"))
 _RANGES = {
@@ -61,9 +63,9 @@ class Recipe:
 
     epochs: int | None = _option(None, "passes over the data (default: 3, or 6 for pictures)")
     steps: int | None = _option(None, "weight updates, in place of epochs")
-    batch_size: int | None = _option(None, "rows over all replicas (default: 16 each, at least 32)")
+    batch_size: int | None = _option(None, "rows over all replicas (default: by the devices)")
     batch_tokens: int | None = _option(None, "token slots over all replicas, in place of rows")
-    buckets: int | None = _option(None, "most batch widths (default: 8)")
+    buckets: int | None = _option(None, "most batch widths (default: up to 8)")
     accumulate: int = _option(1, "batches for each weight update")
 
     balance: tuple[str, ...] = _option(
@@ -79,7 +81,7 @@ class Recipe:
         "crop, flip, flip_vertical, rotate, a function, or none (default: crop, if there is one)",
     )
 
-    learning_rate: float | None = _option(None, "at its peak (default: by the model's size)")
+    learning_rate: float | None = _option(None, "at its peak (default: by the model and the batch)")
     warmup: float = _option(0.1, "share of the updates in which the rate rises; it then falls to 0")
     weight_decay: float = _option(0.01, "AdamW's; not on biases, norms or embeddings")
     clip_norm: float = _option(1.0, "largest global gradient norm; 0 for no clipping")
@@ -99,6 +101,9 @@ class Recipe:
     eval_steps: int | None = _option(None, "also validate every this many updates")
     patience: int | None = _option(None, "stop after this many epochs without a better one")
     seed: int = _option(0, "of the data order, new weights and dropout")
+    backend: BackendName = _option(
+        "auto", "tensorflow, or jax; auto is the first to drive the devices"
+    )
     strategy: Strategy = _option("auto", "where to run")
     precision: Precision = _option("auto", "auto is bfloat16 where the hardware has it")
     checkpoint_minutes: float = _option(10.0, "time between checkpoints")

@@ -11,6 +11,7 @@ import uuid
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import support
 import yaml
@@ -220,6 +221,7 @@ def test_a_second_conversion_is_turned_away(tmp_path):
     assert tfpipe.shard(spec, folder).splits["train"].rows == 5
 
 
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="no fsspec URIs in this pyarrow")
 def test_sources_may_lie_where_shards_may_not(tmp_path):
     remote = f"fsspec+memory://{uuid.uuid4()}"
     content = support.review_table(50, 0).to_csv(index=False).encode()

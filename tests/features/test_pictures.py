@@ -55,11 +55,6 @@ def test_an_ordinary_folder_just_works(tmp_path, inbox, store):
     expected["deep.png"] = photo.convert("L").convert("RGB")
     for stray in (".DS_Store", "Thumbs.db", "._UPPER.JPG", "notes.txt"):
         (inbox / stray).write_bytes(b"\0")
-    if store == "original" and not hasattr(tf.io, "decode_webp"):
-        with pytest.raises(UserError, match="WebP"):
-            convert(tmp_path, size=40)
-        (inbox / "a.webp").unlink()
-        del expected["a.webp"]
 
     found = convert(tmp_path, size=40, store=store)
     assert found.keys() == expected.keys()

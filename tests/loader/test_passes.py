@@ -8,7 +8,7 @@ import support
 import tensorflow as tf
 
 import tfpipe
-from tfpipe.backends.tensorflow import hardware
+from tfpipe.backends.tensorflow import strategies
 from tfpipe.shards import index
 
 
@@ -88,7 +88,7 @@ def test_fit_sees_every_row_of_a_balanced_set(tmp_path, batches):
 
 def test_passes_advance_under_a_strategy(tmp_path):
     shards = make(tmp_path, 48)
-    strategy = hardware.choose("mirrored", "auto", []).strategy
+    strategy = strategies.make("mirrored")
     with strategy.scope():
         distributed = strategy.distribute_datasets_from_function(
             lambda context: tfpipe.load(shards, batch_size=16, input_context=context)

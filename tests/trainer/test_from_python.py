@@ -1,5 +1,6 @@
 """Functions as options, callbacks, safe defaults, and many jobs in one process."""
 
+import dataclasses
 import gc
 import json
 
@@ -13,7 +14,6 @@ import tensorflow as tf
 
 import tfpipe
 from tfpipe import UserError
-from tfpipe.backends.tensorflow.hardware import Hardware
 from tfpipe.loader.opening import Shards
 from tfpipe.models.text.encoder import TextClassifier
 from tfpipe.plumbing.importing import Functions
@@ -116,12 +116,10 @@ def test_the_step_is_pure_and_the_same_with_either_kernels(rich, tiny_bert, tmp_
     recipe = Recipe(
         model=tiny_bert, target=("rich", "price"), dropout=0, warmup=0, eval_split="none"
     )
-    shards, strategy = Shards.open(rich / "shards"), tf.distribute.get_strategy()
+    recipe, shards = dataclasses.replace(recipe, batch_size=32), Shards.open(rich / "shards")
     loops = [
-        session.prepare(
-            shards, str(tmp_path), recipe, Hardware(name, strategy, "float32"), Functions()
-        )
-        for name in ("tpu", "single")
+        session.prepare(shards, str(tmp_path), recipe, support.hardware(device), Functions())
+        for device in ("TPU", "CPU")
     ]
     portable, stepper = loops[0], loops[1].stepper
     step = portable.stepper._step

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import support
+from support import saved_update
 
 import tfpipe
 from tfpipe.plumbing import folders
@@ -102,11 +103,6 @@ def test_replicas_drop_different_values(tmp_path):
     assert (kernel[:, 0] == 0).mean() == pytest.approx(0.25, abs=0.04)
 
 
-def saved_update(run):
-    latest = run / "checkpoints" / "latest.json"
-    return json.loads(latest.read_text())["progress"]["updates"] if latest.exists() else 0
-
-
 def test_a_killed_run_ends_as_an_unbroken_one(reviews, tiny_bert, tmp_path, monkeypatch):
     options = {"epochs": 12, "checkpoint_steps": 11, "monitor": "loss"}
     run = tmp_path / "run"
@@ -149,8 +145,7 @@ def test_workers_resume_after_one_is_killed_or_all_are_stopped(reviews, tiny_ber
     again = command(reviews, tiny_bert, run, **options)
     with subprocess.Popen(again) as process:
         support.wait_until(lambda: saved_update(run) > 10, process)
-        workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-        os.kill(int(workers[1]), signal.SIGKILL)
+        os.kill(support.children(process)[1], signal.SIGKILL)
     assert process.returncode == 137
     target = saved_update(run)
     with subprocess.Popen(again) as process:

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 import tfpipe
 from tfpipe import UserError
-from tfpipe.backends.tensorflow.hardware import Hardware
 from tfpipe.plumbing import locking
 from tfpipe.training import optimizer
 
@@ -99,9 +98,7 @@ class Optimizing:
     """One weight, in variables with the CPU's kernels, or else in plain tensors."""
 
     def __init__(self, start, is_compiled, precision="float32", **timing):
-        backend = Hardware(
-            "tpu" if is_compiled else "single", tf.distribute.get_strategy(), precision
-        )
+        backend = support.hardware("TPU" if is_compiled else "CPU", precision=precision)
         self.adam = optimizer.AdamW({"w": keras.Variable(start)}, [], 0.1, 1, backend)
         self.facts, hold = optimizer.schedule(**timing), tf.constant if is_compiled else tf.Variable
         self.state = {k: hold(v) for k, v in (self.adam.first_state() | {"w": start}).items()}

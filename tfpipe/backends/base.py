@@ -1,14 +1,22 @@
 """What a back end supplies: devices, gradients, the all-reduce and compilation."""
 
+import itertools
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from tfpipe.backends.feed import Feed
 from tfpipe.backends.kernels import Kernels
+from tfpipe.plumbing.accelerators import Accelerator
+
+if TYPE_CHECKING:  # The step needs no TensorFlow, but the loader does.
+    from tfpipe.backends.feed import Feed
+
+T = TypeVar("T")
 
 State = dict[str, Any]
 """Tensors by name."""
@@ -25,17 +33,27 @@ class Totals(NamedTuple):
     bad_updates: Any = 0.0
 
 
+class Whole(NamedTuple):
+    """A trained weight as the model reads it. In the state, a replica may have only a part."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    """The model reads no more of its bits than these."""
+
+
 class PureStep(Protocol):
     """`facts` are numbers that the host sets, such as the schedule."""
 
     weights: dict[str, Any]
     """The Keras variables that are part of the state."""
+    divisible: set[str]
+    """The tensors of the state that are updated value by value, so a replica needs only a part."""
 
     def first_state(self) -> dict[str, np.ndarray]:
         """The rest of the state, which all replicas share."""
 
     def first_sums(self) -> dict[str, np.ndarray]:
-        """The part that each replica has for itself. It is zero between updates."""
+        """The part that is zero between updates, and may differ between replicas."""
 
     def learn(self, state: State, facts: State, batch: Any) -> tuple[State, Totals]: ...
 
@@ -60,7 +78,14 @@ class Stepper(ABC):
 
     @abstractmethod
     def take_totals(self) -> tuple[Totals, float]:
-        """Over all replicas since the last call, and the seconds spent waiting for input."""
+        """Over all replicas since the last call, and the seconds spent waiting for input.
+
+        It waits for the steps so far, so it comes before any reading of the state.
+        """
+
+    @abstractmethod
+    def update_model(self) -> None:
+        """Gives the Keras variables the state's weights."""
 
     @abstractmethod
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -74,24 +99,18 @@ class Stepper(ABC):
     def write(self, name: str, values: np.ndarray) -> None: ...
 
 
-class Logs(ABC):
-    """For TensorBoard."""
-
-    @abstractmethod
-    def write(self, update: int, values: dict[str, float]) -> None: ...
-
-    @abstractmethod
-    def profile(self, is_on: bool) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-
+@dataclass(frozen=True, kw_only=True)
 class Backend(ABC):
+    title: ClassVar[str]
+
     name: str
     """Of the strategy."""
     precision: str
-    is_chief: bool
+    accelerator: Accelerator
+    kernels: Kernels
+    compiles: bool
+    """Whether each shape is compiled, and so must be static."""
+    is_chief: bool = True
 
     @property
     @abstractmethod
@@ -99,54 +118,75 @@ class Backend(ABC):
 
     @property
     @abstractmethod
-    def device(self) -> str:
-        """CPU, GPU or TPU."""
-
-    @property
-    @abstractmethod
     def has_other_workers(self) -> bool: ...
 
     @property
-    @abstractmethod
-    def compiles(self) -> bool:
-        """Whether each shape is compiled, and so must be static."""
+    def parts(self) -> int:
+        """Into which the optimizer's state is divided."""
+        return 1
 
     @property
-    @abstractmethod
-    def kernels(self) -> Kernels: ...
+    def device(self) -> str:
+        return self.accelerator.kind
 
     def __str__(self) -> str:
-        plural = "s" * (self.replicas > 1)
-        return (
-            f"{self.name} strategy, {self.replicas} {self.device} replica{plural}, {self.precision}"
-        )
+        replicas = f"{self.replicas} {self.device} replica{'s' * (self.replicas > 1)}"
+        return f"{self.name} strategy on {self.title}, {replicas}, {self.precision}"
 
     @abstractmethod
     def scope(self) -> AbstractContextManager:
         """In which a model's weights are made."""
 
     @abstractmethod
+    def for_layers(self, layers: list) -> Self:
+        """The back end that runs a model of these, once they are tuned."""
+
+    @abstractmethod
     def total(self, value: float) -> float:
         """The sum of each worker's `value`. All workers must ask at the same point."""
 
     @abstractmethod
-    def stepper(self, step: PureStep, facts: dict[str, np.ndarray], feed: Feed) -> Stepper: ...
+    def stepper(self, step: PureStep, facts: dict[str, np.ndarray], feed: "Feed") -> Stepper: ...
 
     @abstractmethod
-    def forward(self, function: Callable, feed: Feed) -> Callable[[], Iterator]:
-        """Each call of the result gives `function` of an epoch's batches, in NumPy."""
+    def forward(self, model: Callable, weights: list, feed: "Feed") -> Callable[[], Iterator]:
+        """Each call of the result gives an epoch's `outputs_and_rows`, in NumPy blocks."""
 
     @abstractmethod
-    def logs(self, folder: str) -> Logs: ...
+    def profiling(self, folder: str) -> AbstractContextManager:
+        """Records for TensorBoard."""
+
+    def as_piece(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Of a step, with no exchange in it. Where a whole step cannot be compiled, these are."""
+        return function
 
     # These are called within a step.
 
     @abstractmethod
-    def gradients(self, function: Callable, weights: Sequence) -> tuple[list, Any]:
-        """`function(weights)` gives a loss and something else, which is returned too."""
+    def gradients(
+        self, function: Callable, weights: Sequence, wholes: Sequence[Whole]
+    ) -> tuple[list, Any]:
+        """`function(whole weights)` gives a loss and something else, which is returned too."""
 
     @abstractmethod
-    def sum_over_replicas(self, tensors: list) -> list: ...
+    def sum_over_replicas(self, gradients: list) -> list:
+        """Unless `gradients` has already summed them."""
+
+    @abstractmethod
+    def squared_norm(self, gradients: list, whole_shapes: Sequence[tuple]) -> Any:
+        """Of all the summed gradients."""
 
     @abstractmethod
     def replica_number(self) -> Any: ...
+
+
+def outputs_and_rows(model: Callable, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return model(batch["inputs"]), batch["labels"] | {"row_id": batch["row_id"]}
+
+
+def run_ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    """Each item only when `count` more have been started, so that the devices never wait."""
+    pending = deque(itertools.islice(items, count))
+    while pending:
+        pending.extend(itertools.islice(items, 1))
+        yield pending.popleft()

@@ -24,11 +24,11 @@ class Feed:
         inputs: Sequence[str],
         labels: Sequence[str],
         replicas: int,
-        is_static: bool,
     ) -> None:
         self.plan, self._stream = stream.plan, stream
         self._inputs, self._labels = inputs, labels
-        self._replicas, self._is_static = replicas, is_static
+        self.shapes = [Shape(rows // replicas, width) for rows, width in self.plan.shapes]
+        """Of one replica's batch."""
         self._windows: Iterator[np.ndarray] | None = None
         self._planned: list[np.ndarray] = []
 
@@ -51,16 +51,17 @@ class Feed:
         options.autotune.enabled = False
         return batches.map(arrange).prefetch(_STEPS_AHEAD * host.replicas).with_options(options)
 
+    def arrays(self, host: int, hosts: int, start_step: int) -> Iterator[dict]:
+        """In NumPy, with the batches of a host's replicas joined."""
+        return self.dataset(Host(host, hosts), start_step).as_numpy_iterator()
+
     def steps_in(self, epoch: int) -> int:
         return self.plan.steps_per_epoch or len(self._buckets(epoch))
 
-    def shapes(self, start_step: int) -> Iterator[Shape | None]:
-        """One replica's shape at each step. None where one dynamic trace serves all shapes."""
-        if not self._is_static:
-            return itertools.repeat(None)
-        shapes = [Shape(rows // self._replicas, width) for rows, width in self.plan.shapes]
-        buckets = itertools.chain.from_iterable(map(self._buckets, itertools.count()))
-        return (shapes[bucket] for bucket in itertools.islice(buckets, start_step, None))
+    def buckets(self, start_step: int) -> Iterator[int]:
+        """Each step's place in `shapes`."""
+        planned = itertools.chain.from_iterable(map(self._buckets, itertools.count()))
+        return map(int, itertools.islice(planned, start_step, None))
 
     def _buckets(self, epoch: int) -> np.ndarray:
         self._windows = self._windows or self.plan.buckets_by_window()

@@ -80,9 +80,6 @@ class Kernels:
     def dropout(self, x: Any, rate: float, seed: Any) -> Any:
         return keras.random.dropout(x, rate, seed=_GivenSeed(seed))
 
-    def squared_norm(self, x: Any) -> Any:
-        return ops.sum(ops.square(x))
-
     def adam(self, weight: Any, first: Any, second: Any, gradient: Any, terms: Adam) -> tuple:
         """The new weight and moments. A back end may reuse the memory of the old ones."""
         gradient = ops.where(terms.factor == 0, 0.0, gradient * terms.factor)

@@ -2,4 +2,4 @@
 
 from tfpipe.plumbing import runtime
 
-runtime.import_tensorflow(runtime.accelerator_environment())
+runtime.start_keras()

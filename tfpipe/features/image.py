@@ -80,9 +80,7 @@ class Image(Picture):
                 self._to_8_bits(image)
             if not is_deep or self.bits in (None, 16):
                 turn = image.getexif().get(_ORIENTATION_TAG, 1)
-                return Stored(
-                    content, int(turn) if turn in range(1, 9) else 1, image.format == "WEBP"
-                )
+                return Stored(content, int(turn) if turn in range(1, 9) else 1)
         if self.store == "resized" and self.size:
             image.draft("RGB", (2 * max(self.size),) * 2)
         image = PIL.ImageOps.exif_transpose(image)

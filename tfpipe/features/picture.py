@@ -22,7 +22,6 @@ class Stored:
     content: bytes
     orientation: int = 1
     """EXIF's number for how the pixels must be turned."""
-    is_webp: bool = False
 
 
 def check_pixels(height: int, width: int) -> None:
@@ -91,8 +90,7 @@ class Picture(Feature):
         orientations = np.array([each.orientation for each in stored])
         turned = orientations != 1
         fields[self._orientation] = ragged.lists(orientations[turned], turned)
-        is_webp = np.array([each.is_webp for each in stored])
-        return Encoded(fields, tallies={"webp": is_webp}, keys=np.array(row_keys))
+        return Encoded(fields, keys=np.array(row_keys))
 
     def fields(self) -> dict[str, Any]:
         import tensorflow as tf

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.loader.drawing import Randomness
-from tfpipe.loader.graphs import numbers_below, order_of, starts_of, take
+from tfpipe.loader.graphs import order_of, starts_of, take
 
 
 class Shape(NamedTuple):
@@ -33,7 +33,7 @@ def make_groups(bucket: tf.Tensor, shapes: list[Shape]) -> Groups:
     """Rows that do not fill a batch move up a bucket, so only the last batch needs filler."""
     widest = tf.reduce_max(bucket)
     up_to = tf.cumsum(tf.math.unsorted_segment_sum(tf.ones_like(bucket), bucket, len(shapes)))
-    up_to *= tf.cast(numbers_below(len(shapes)) <= widest, tf.int64)
+    up_to *= tf.cast(tf.range(len(shapes), dtype=tf.int64) <= widest, tf.int64)
     sizes = tf.constant([shape.rows for shape in shapes], tf.int64)
     so_far = [zero := tf.constant(0, tf.int64)]
     for rows, size in zip(tf.unstack(up_to), tf.unstack(sizes), strict=True):

@@ -1,7 +1,8 @@
 """Small pieces of graph. Each node costs the first batch half a millisecond, so they are lean."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
@@ -11,6 +12,17 @@ F = TypeVar("F", bound=Callable)
 def plain(function: F) -> F:
     """Skips AutoGraph, whose source rewriting would double the wait for the first batch."""
     return tf.autograph.experimental.do_not_convert(function)
+
+
+def on_the_cpu(function: F) -> F:
+    """Or a pipeline's constants would be made on a GPU, in memory that others need."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        with tf.device("CPU:0"):
+            return function(*arguments, **keywords)
+
+    return cast(F, call)
 
 
 def take(values: Any, places: Any) -> tf.Tensor:
@@ -25,7 +37,3 @@ def order_of(keys: tf.Tensor) -> tf.Tensor:
 
 def starts_of(counts: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(counts, exclusive=True)
-
-
-def numbers_below(end: Any) -> tf.Tensor:
-    return tf.range(tf.cast(end, tf.int64))

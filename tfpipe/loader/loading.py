@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfpipe.loader.augmenting import Augment
 from tfpipe.loader.balance import Balance
 from tfpipe.loader.drawing import Randomness
-from tfpipe.loader.graphs import plain
+from tfpipe.loader.graphs import on_the_cpu, plain
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.plan import Buckets
 from tfpipe.loader.selection import Selection
@@ -20,6 +20,7 @@ from tfpipe.plumbing.errors import UserError, check_range
 
 
 @checked
+@on_the_cpu
 def load(
     shards: storage.PathLike,
     split: str = "train",

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpipe.loader.graphs import on_the_cpu
 from tfpipe.plumbing import limits
 from tfpipe.plumbing.arguments import checked
 from tfpipe.plumbing.errors import UserError, check_range
@@ -25,6 +26,7 @@ def _whole(arguments: tuple) -> Any:
 
 
 @checked
+@on_the_cpu
 def rebalance(
     dataset: tf.data.Dataset,
     key: Key,
@@ -90,6 +92,7 @@ def _count(classes: tf.data.Dataset) -> np.ndarray:
 
 
 @checked
+@on_the_cpu
 def bucket(
     dataset: tf.data.Dataset,
     length: Key,

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import tensorflow as tf
 
 from tfpipe.features.base import Feature
 from tfpipe.loader.balance import Balance, Mix, make_mix
@@ -86,10 +85,3 @@ class Selection:
         for name in names:
             check_choice(f"feature of split {self.name!r}:", name, [*known, *RESERVED_NAMES])
         return {name: known[name] for name in names if name in known}
-
-    def check_decodable(self, feature: str) -> None:
-        if self.split.tallies.get(feature, {}).get("webp") and not hasattr(tf.io, "decode_webp"):
-            raise UserError(
-                f"Feature {feature!r} holds WebP images, which TensorFlow {tf.__version__} cannot "
-                "decode. Convert with `store: resized`, or use TensorFlow 2.20 or newer."
-            )

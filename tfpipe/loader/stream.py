@@ -1,6 +1,6 @@
 """The dataset: windows, read ahead, and their batches, decoded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -47,8 +47,6 @@ def open_stream(
             raise UserError("`batch_tokens` needs a text or tokens feature. Give `batch_size`.")
         buckets = None
     augmenter = make_augmenter(augment, [f for f in outputs.values() if isinstance(f, Picture)])
-    for name in outputs:
-        selection.check_decodable(name)
     shapes = planning.choose_shapes(split, buckets, batch_size, batch_tokens, replicas)
     plan = Plan(
         selection.index(by_cell=bool(mix.features)),
@@ -185,12 +183,14 @@ def _unsharded(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def with_static_shape(batch: Any, rows: int | None, width: int | None) -> Any:
+def with_static_shape(
+    batch: Any, rows: int | None, width: int | None, declare: Callable = tf.ensure_shape
+) -> Any:
     if not isinstance(batch, dict):
-        return tf.ensure_shape(batch, [rows, *batch.shape[1:]])
+        return declare(batch, [rows, *batch.shape[1:]])
     if "input_ids" in batch and all(each.shape.rank == 2 for each in tf.nest.flatten(batch)):
-        return {name: tf.ensure_shape(ids, [rows, width]) for name, ids in batch.items()}
-    return {key: with_static_shape(value, rows, width) for key, value in batch.items()}
+        return {name: declare(ids, [rows, width]) for name, ids in batch.items()}
+    return {key: with_static_shape(value, rows, width, declare) for key, value in batch.items()}
 
 
 def _trimmed(row: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from tfpipe.plumbing import runtime
 
-runtime.import_tensorflow(runtime.accelerator_environment())
+runtime.start_keras()
 
 from tfpipe.models import registry  # noqa: E402
 

@@ -74,6 +74,9 @@ class BesideColumns(Network):
     def configure(self, precision: str, kernels: Kernels) -> None:
         self._main.configure(precision, kernels)
 
+    def bytes_per_token(self, width: int) -> int | None:
+        return self._main.bytes_per_token(width)
+
     def tune(self, recipe: Recipe) -> None:
         self._main.tune(recipe)
         self._side.tune(Recipe(model=recipe.model, target=recipe.target, dropout=recipe.dropout))

@@ -23,6 +23,9 @@ def find_file(model: str, name: str) -> str | None:
     except huggingface_hub.errors.RemoteEntryNotFoundError:
         return None
     except (OSError, ValueError) as error:
+        answer = getattr(error.__cause__, "response", None)
+        if name != CONFIG and getattr(answer, "status_code", None) == 404:  # As mirrors say it.
+            return None
         raise UserError(
             f"Unknown model {model!r}: it is no folder, and Hugging Face did not provide it "
             f"({type(error).__name__}). Check the name, such as google-bert/bert-base-uncased."

@@ -3,10 +3,13 @@
 import json
 import os
 import warnings
+from contextlib import ExitStack
 
 import keras
 
+from tfpipe.models import keras_versions
 from tfpipe.plumbing.errors import UserError
+from tfpipe.plumbing.scratch import scratch_folder
 
 KERAS_FILE = "model.keras"
 
@@ -41,15 +44,21 @@ def load(folder: str) -> tuple[keras.Model, list[keras.Layer]]:
 
     Keras's safe mode runs no stored code, and imports only Keras's own packages.
     """
+    newer = None
     try:
-        with quiet_about_names():
-            model = keras.saving.load_model(os.path.join(folder, KERAS_FILE), compile=False)
+        with quiet_about_names(), ExitStack() as stack:
+            if newer := keras_versions.newer_writer(path := os.path.join(folder, KERAS_FILE)):
+                path = keras_versions.without_new_options(
+                    path, stack.enter_context(scratch_folder(None))
+                )
+            model = keras.saving.load_model(path, compile=False)
     except (TypeError, ValueError, ImportError) as error:
         reason = str(error).strip().splitlines()[0][:200]
+        advice = f" Keras {newer} saved it, so this older one may need an upgrade." if newer else ""
         raise UserError(
             f"Cannot load the run's model ({reason}). Layers and functions of your own must be "
             "registered with `keras.saving.register_keras_serializable`, and then imported with "
-            "--import package.module. A Lambda cannot hold a `lambda`."
+            f"--import package.module. A Lambda cannot hold a `lambda`.{advice}"
         ) from None
     if not os.path.exists(path := os.path.join(folder, _LAYERS_FILE)):  # Run format 1.
         return model, []

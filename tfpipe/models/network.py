@@ -8,6 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from tfpipe.backends.base import Backend
 from tfpipe.backends.kernels import Kernels
 from tfpipe.features.base import Feature
 from tfpipe.models import keras_file
@@ -57,15 +58,18 @@ def in_units(raw: Any, heads: Sequence[Head], shifts: bool = True) -> Any:
     return keras.layers.Rescaling(scale.tolist(), offset.tolist(), dtype="float32")(raw)
 
 
+def _own_weights(layer: keras.Layer) -> list:
+    inner = {id(weight) for each in all_layers(layer)[1:] for weight in each.weights}
+    return [weight for weight in layer.weights if id(weight) not in inner]
+
+
 def layers_with_weights(model: keras.Model) -> list[keras.Layer]:
     """Those that `freeze_layers` counts: with weights of their own that could be trained."""
-
-    def has_own(layer: keras.Layer) -> bool:
-        inner = {id(weight) for each in all_layers(layer)[1:] for weight in each.weights}
-        own = [weight for weight in layer.weights if id(weight) not in inner]
-        return any(weight.trainable or not layer.trainable for weight in own)
-
-    return list(filter(has_own, all_layers(model)))
+    return [
+        layer
+        for layer in all_layers(model)
+        if any(weight.trainable or not layer.trainable for weight in _own_weights(layer))
+    ]
 
 
 class Network:
@@ -125,10 +129,30 @@ class Network:
         """A model of one feature may take that as it is."""
         return features if isinstance(self.model.input, dict) else next(iter(features.values()))
 
+    def run_on(self, backend: Backend) -> Backend:
+        """Sets its precision and kernels. The result is the back end to use for it."""
+        backend = backend.for_layers(all_layers(self.model))
+        self.configure(backend.precision, backend.kernels)
+        return backend
+
     def configure(self, precision: str, kernels: Kernels) -> None:
         for layer in all_layers(self.model):
             if layer not in self._own_precision:
                 self._change(layer, "dtype_policy", _POLICIES[precision])
+
+    def dtypes_read(self) -> dict[int, str]:
+        """By a weight's `id`: bfloat16 for the matrices of layers that compute in it."""
+        return {
+            id(weight): "bfloat16"
+            if layer.compute_dtype == "bfloat16" and len(weight.shape) > 1
+            else weight.dtype
+            for layer in all_layers(self.model)
+            for weight in _own_weights(layer)
+        }
+
+    def bytes_per_token(self, width: int) -> int | None:
+        """Of what a step keeps for its backward pass, in batches so wide. None if not known."""
+        return None
 
     def tune(self, recipe: Recipe) -> None:
         for option in ("pooling", "gradient_checkpointing"):

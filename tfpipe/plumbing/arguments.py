@@ -26,6 +26,7 @@ class DataFrame(typing.Protocol):
 
 
 Data: typing.TypeAlias = str | os.PathLike[str] | DataFrame
+Runs: typing.TypeAlias = str | os.PathLike[str] | collections.abc.Sequence[str | os.PathLike[str]]
 
 _KINDS: dict[Any, tuple[Any, str]] = {
     bool: (bool | np.bool_ | numbers.Integral, "True or False"),

@@ -9,7 +9,8 @@ import sys
 import time
 from contextlib import ExitStack
 
-from tfpipe.plumbing.errors import check_range
+from tfpipe.plumbing import accelerators
+from tfpipe.plumbing.errors import UserError, check_range
 
 # How long the others may take to save a checkpoint once one worker has ended badly.
 _GRACE_SECONDS = 60
@@ -30,15 +31,30 @@ def free_addresses(count: int) -> list[str]:
         return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
 
 
+def gpu_shares(count: int) -> list[dict[str, str]]:
+    """For each worker, the variables that give it GPUs of its own."""
+    found = accelerators.find()
+    if found.kind == "TPU" and count > 1:
+        raise UserError("One process drives all of a TPU host's cores. Leave --local-workers out.")
+    if len(found.gpus) % count:
+        raise UserError(
+            f"{len(found.gpus)} GPU(s) do not divide among {count} workers. Give another "
+            "--local-workers, or name the GPUs to use in CUDA_VISIBLE_DEVICES."
+        )
+    each = len(found.gpus) // count
+    shares = (",".join(found.gpus[n * each : (n + 1) * each]) for n in range(count))
+    return [{"CUDA_VISIBLE_DEVICES": share} if share else {} for share in shares]
+
+
 def launch(arguments: list[str], count: int) -> int:
     """Runs `tfpipe ARGUMENTS` in each worker. The first failure ends all, and is the result."""
     check_range(1, _MOST_WORKERS, local_workers=count)
     cluster = {"worker": free_addresses(count)}
-    workers = []
+    workers, shares = [], gpu_shares(count)
     for number in range(count):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": number}})
         command = [sys.executable, "-m", "tfpipe", *arguments]
-        environment = {**os.environ, "TF_CONFIG": config, _NUMBER: str(number)}
+        environment = {**os.environ, "TF_CONFIG": config, _NUMBER: str(number)} | shares[number]
         workers.append(subprocess.Popen(command, env=environment))
 
     def pass_on(*_: object) -> None:

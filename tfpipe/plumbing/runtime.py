@@ -1,20 +1,25 @@
-"""What must be settled before TensorFlow is imported."""
+"""What must be settled before TensorFlow and Keras are imported."""
 
 import gc
-import importlib
+import importlib.metadata
 import os
 import platform
+import subprocess
 import sys
+import typing
 import warnings
-from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
+from typing import Literal
 
-PCI_DEVICES = Path("/sys/bus/pci/devices")
+from tfpipe.plumbing import accelerators
+from tfpipe.plumbing.accelerators import Accelerator
+from tfpipe.plumbing.errors import UserError, check_choice, require_extra
 
-_GOOGLE = "0x1ae0"
-_TPU_CHIPS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f"}  # v2/v3, v4, v5p, v5e, v6e
+BackendName = Literal["auto", "tensorflow", "jax"]
 
+_SEES_A_GPU = (
+    "import tensorflow as tf; raise SystemExit(not tf.config.list_physical_devices('GPU'))"
+)
 # TensorFlow would fetch 64 MiB for each opened file; its TPU build 512, and keep up to 160 GiB.
 GCS_VARIABLES = {"GCS_READ_CACHE_BLOCK_SIZE_MB": "0", "GCS_READ_CACHE_MAX_SIZE_MB": "0"}
 
@@ -36,43 +41,77 @@ def warn_of_unbounded_gcs_reads() -> None:
         )
 
 
-def has_tpu_chip() -> bool:
-    """Read from the PCI bus: asking a TPU resolver can contact the cloud's metadata server."""
-    for device in PCI_DEVICES.glob("*"):
-        with suppress(OSError):
-            vendor, chip = ((device / name).read_text().strip() for name in ("vendor", "device"))
-            if vendor == _GOOGLE and chip in _TPU_CHIPS:
-                return True
-    return False
+def start_keras(backend: str = "auto") -> str:
+    """Imports Keras on that back end, and returns its name. A process can have only one."""
+    check_choice("backend", backend := backend.strip().lower(), typing.get_args(BackendName))
+    if "keras" not in sys.modules:
+        found = accelerators.find()
+        if backend == "auto":
+            backend = os.environ.get("KERAS_BACKEND") or "tensorflow"
+            backend = best_backend(found) if backend == "tensorflow" else backend
+        if backend == "jax":
+            require_extra("jax", "jax")
+        os.environ["KERAS_BACKEND"] = backend
+        if found.kind != "CPU":  # Its runtime loads during the import, and may end the process.
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+        import_tensorflow(tensorflow_variables(found) if backend == "tensorflow" else {})
+    running = importlib.import_module("keras").backend.backend()
+    if backend not in ("auto", running):
+        raise UserError(
+            f"Keras already runs on {running} in this process, and cannot change. Set "
+            f"KERAS_BACKEND={backend} before anything imports Keras or TensorFlow."
+        )
+    return running
 
 
-def pod_name() -> str | None:
-    name = os.environ.get("TPU_NAME", "")
-    return name if name not in ("", "local") else None
+def best_backend(found: Accelerator) -> str:
+    """TensorFlow, unless only JAX can drive the accelerator."""
+    if not find_spec("tensorflow"):
+        return "jax"
+    if not jax_can_drive(found):
+        return "tensorflow"
+    if found.kind == "TPU":
+        return "tensorflow" if has_tpu_wheel() and found.name != "TPU7x" else "jax"
+    # Only its import tells whether it finds CUDA, and that would tie Keras to it.
+    is_blind = subprocess.run([sys.executable, "-c", _SEES_A_GPU], capture_output=True).returncode
+    return "jax" if is_blind else "tensorflow"
 
 
-def accelerator_environment() -> dict[str, str]:
-    """The variables that TensorFlow needs to use this machine well."""
-    variables = {"KERAS_BACKEND": "tensorflow"}
+def jax_can_drive(found: Accelerator) -> bool:
+    plugins = {"TPU": ["libtpu"], "GPU": ["jax_cuda12_plugin", "jax_cuda13_plugin"], "CPU": []}
+    return bool(find_spec("jax") and any(map(find_spec, plugins[found.kind])))
+
+
+def has_tpu_wheel() -> bool:
+    """And no other wheel over it, since all of them install the same files."""
+    names = ("tensorflow-tpu", "tensorflow", "tensorflow-cpu")
+    installed = [any(importlib.metadata.distributions(name=name)) for name in names]
+    return installed == [True, False, False]
+
+
+def tensorflow_variables(found: Accelerator) -> dict[str, str]:
+    """Those that it needs to use this machine well."""
+    variables = {}
     if platform.machine() in ("x86_64", "AMD64"):
         # Off by default without AVX-512, where it still speeds matrix products up by half.
         variables["TF_ENABLE_ONEDNN_OPTS"] = "1"
-    if pod_name():
+    if accelerators.pod_name():
         variables["TPU_LOAD_LIBRARY"] = "0"
-    elif has_tpu_chip() and find_spec("libtpu"):
+    elif found.kind == "TPU" and has_tpu_wheel() and find_spec("libtpu"):
+        library = importlib.import_module("libtpu").get_library_path()
         variables |= {
             "PJRT_DEVICE": "TPU",
             "NEXT_PLUGGABLE_DEVICE_USE_C_API": "true",
-            "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": importlib.import_module(
-                "libtpu"
-            ).get_library_path(),
+            "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": library,
         }
     return variables
 
 
 def import_tensorflow(variables: dict[str, str]) -> None:
-    """Imports it without its start-up messages. Variables that the user has set are kept."""
-    if "tensorflow" in sys.modules:
+    """If it is installed, and without its start-up messages. The user's own variables are kept."""
+    # Or its first operation takes all of each GPU's memory, even if it is only to load data.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    if "tensorflow" in sys.modules or not find_spec("tensorflow"):
         return
     wants_logs = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") != "3"
     for name, value in {"TF_CPP_MIN_LOG_LEVEL": "3", **variables}.items():

@@ -2,20 +2,17 @@
 
 import os
 import sys
-from collections.abc import Sequence
 
 import numpy as np
 
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
-from tfpipe.plumbing import storage
+from tfpipe.plumbing.arguments import Runs
 from tfpipe.plumbing.errors import UserError
 from tfpipe.runs.learnt import CANNOT_TELL, describe
 from tfpipe.runs.run import Run
 from tfpipe.tasks import with_places
 from tfpipe.tasks.base import Task
-
-Runs = storage.PathLike | Sequence[storage.PathLike]
 
 
 def open_runs(runs: Runs) -> list[Run]:

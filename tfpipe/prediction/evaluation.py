@@ -9,12 +9,11 @@ import numpy as np
 from tfpipe import backends
 from tfpipe.loader.selection import Selection
 from tfpipe.plumbing import storage
-from tfpipe.plumbing.arguments import Data, checked
+from tfpipe.plumbing.arguments import Data, Runs, checked
 from tfpipe.plumbing.errors import UserError, check_choice
 from tfpipe.plumbing.memory import releasing_memory
 from tfpipe.plumbing.scratch import scratch_folder
 from tfpipe.prediction import ensembles, scoring
-from tfpipe.prediction.ensembles import Runs
 from tfpipe.prediction.inputs import Inputs
 from tfpipe.prediction.passing import Block, Pass
 from tfpipe.prediction.scoring import Scoring, Thresholds
@@ -43,13 +42,6 @@ def evaluate(
     strategy: str = "auto",
     precision: str = "auto",
 ) -> dict[str, Any]:
-    """A run's metrics on a split: by default the split, or fold, that it was validated on.
-
-    Several runs are averaged. With `out_of_fold`, each predicts the fold that it left out.
-    `shards` may also be a table, a DataFrame or a folder, and by default are the run's own.
-    Rows that it has learnt a real share of are scored only if `split` or `fold` names them.
-    `by` names label features; the result's `by` then holds the metrics for each of their classes.
-    """
     runs, groups = ensembles.open_runs(run), [by] if isinstance(by, str) else by
     first, is_named = runs[0], split is not None or fold is not None
     if out_of_fold and is_named:
@@ -60,7 +52,7 @@ def evaluate(
         )
     data = Inputs(shards, split, None, [])
     with scratch_folder(None) as scratch:
-        backend = backends.choose(strategy, precision, [data.shards_path(scratch)])
+        backend = backends.choose("auto", strategy, precision, [data.shards_path(scratch)])
         if out_of_fold:
             selections, name = ensembles.held_out_folds(runs, data.shards), "its fold"
         elif data.shards:

@@ -1,7 +1,7 @@
 """A network's outputs for every row of a selection, exactly once."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -54,12 +54,8 @@ class Pass:
             replicas=backend.replicas,
             randomness=Randomness(0, shuffle=False),
         )
-
-        def apply(batch: dict[str, Any]) -> tuple:
-            return network(batch["inputs"]), batch["labels"] | {"row_id": batch["row_id"]}
-
-        self.feed = Feed(stream, run.recipe.inputs, labels, backend.replicas, backend.compiles)
-        self.forward = backend.forward(apply, self.feed)
+        self.feed = Feed(stream, run.recipe.inputs, labels, backend.replicas)
+        self.forward = backend.forward(network, network.model.weights, self.feed)
         self._rows, self._is_shown = selection.rows, backend.is_chief
 
     @classmethod
@@ -68,8 +64,7 @@ class Pass:
     ) -> "Pass":
         with backend.scope():
             network = run.network(selection)
-        network.configure(backend.precision, backend.kernels)
-        return cls(run, network, backend, selection, labels)
+        return cls(run, network, network.run_on(backend), selection, labels)
 
     def __iter__(self) -> Iterator[Block]:
         """A batch at a time, without filler."""

@@ -17,13 +17,12 @@ from tfpipe.backends.base import Backend
 from tfpipe.features.base import Feature
 from tfpipe.loader.selection import Selection
 from tfpipe.plumbing import storage
-from tfpipe.plumbing.arguments import Data, checked
+from tfpipe.plumbing.arguments import Data, Runs, checked
 from tfpipe.plumbing.errors import UserError, check_choice, plain_disk_errors
 from tfpipe.plumbing.memory import releasing_memory
 from tfpipe.plumbing.scratch import scratch_folder
 from tfpipe.prediction import ensembles, scoring
 from tfpipe.prediction.destination import Destination
-from tfpipe.prediction.ensembles import Runs
 from tfpipe.prediction.inputs import Inputs
 from tfpipe.prediction.passed import folds_of, passed_values, read_gaps
 from tfpipe.prediction.passing import Pass
@@ -35,20 +34,16 @@ from tfpipe.tasks.base import Column, Task
 _FOLD = "fold"
 
 
-@checked
 @releasing_memory
-def predict(runs: Runs, data: Data, output: storage.PathLike | None = None, **options: Any) -> Any:
-    """A DataFrame with a row for each row of `data`, also written to `output` if given.
-
-    `data` is shards, a table, a DataFrame or a folder of pictures. `options` are `split`,
-    `columns`, `out_of_fold`, `data_dir`, `strategy` and `precision`, as for the command.
-    """
+def predict_to_frame(
+    runs: Runs, data: Data, output: storage.PathLike | None, **options: Any
+) -> Any:
     with _predict(runs, data, output, **options) as table:
         return table.frame()
 
 
 def predict_to_file(runs: Runs, data: Data, output: storage.PathLike, **options: Any) -> int:
-    """As `predict`, without holding the result in memory. Returns the number of rows."""
+    """Without holding the result in memory. Returns the number of rows."""
     with _predict(runs, data, output, **options) as table:
         return len(table)
 
@@ -76,7 +71,7 @@ def _predict(
     destination = None if output is None else Destination(output)
     near = destination.nearby if destination else None
     with plain_disk_errors(near or "the temporary folder"), scratch_folder(near) as scratch:
-        backend = backends.choose(strategy, precision, [inputs.shards_path(scratch)])
+        backend = backends.choose("auto", strategy, precision, [inputs.shards_path(scratch)])
         if out_of_fold:
             selections = ensembles.held_out_folds(opened, inputs.shards)
         else:

@@ -15,7 +15,7 @@ from tfpipe.models.network import Network, Request, layers_with_weights
 from tfpipe.plumbing import folders, options, storage
 from tfpipe.plumbing.errors import UserError, listing
 from tfpipe.plumbing.importing import names_function
-from tfpipe.recipe import Recipe
+from tfpipe.recipe import RUN, Recipe
 from tfpipe.runs import format_1, vocabulary
 from tfpipe.runs.learnt import Learnt, Stage, sources_of
 from tfpipe.shards.manifest import read_versioned
@@ -25,7 +25,7 @@ from tfpipe.tasks import task_for
 from tfpipe.tasks.base import Head, Task, along_outputs
 
 FORMAT_VERSION = 2
-RUN, MODEL, CHECKPOINTS = "run.json", "model", "checkpoints"
+MODEL, CHECKPOINTS = "model", "checkpoints"
 
 _METRICS, _LEARNT_KEYS = "metrics.json", "learnt.keys"
 _UNITS_APART = 5

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from tfpipe.plumbing import runtime
 
-runtime.import_tensorflow(runtime.accelerator_environment())
+runtime.start_keras()
 
 from tfpipe.features.base import Feature  # noqa: E402
 from tfpipe.plumbing.errors import UserError  # noqa: E402

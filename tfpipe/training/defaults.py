@@ -9,10 +9,9 @@ from tfpipe.loader.balance import Balance, Mix
 from tfpipe.loader.selection import Selection
 from tfpipe.plumbing.errors import UserError, check_choice
 from tfpipe.recipe import Recipe, is_none
-from tfpipe.shards.lengths import AUTO_BUCKETS
 from tfpipe.training.assembly import Assembly
+from tfpipe.training.batches import usual_rows
 
-_ROWS_PER_REPLICA, _FEWEST_ROWS = 16, 32
 # In the study in docs/benchmarks.md, a balanced run peaks in its first epoch, in 60 to 250 updates.
 _VALIDATIONS_AN_EPOCH, _FEWEST_UPDATES_BETWEEN = 4, 25
 _FEWEST_UPDATES = 100
@@ -45,16 +44,11 @@ def with_defaults(assembly: Assembly, inputs: list[Feature], backend: Backend) -
             raise UserError(f"`{name}` needs a split to validate on. Add `holdout` to the spec.")
     monitor = recipe.monitor or first.default_monitor
     check_choice(f"monitor for {first.name!r}:", monitor, first.monitors)
-    batch_size = recipe.batch_size or backend.replicas * max(
-        _ROWS_PER_REPLICA, -(-_FEWEST_ROWS // backend.replicas)
-    )
     has_crop = any(getattr(feature, "crop", None) for feature in inputs)
     recipe = replace(
         recipe,
         inputs=tuple(feature.name for feature in inputs),
         eval_split=eval_split,
-        batch_size=None if recipe.batch_tokens else batch_size,
-        buckets=recipe.buckets or AUTO_BUCKETS,
         balance=recipe.balance or ((first.name,) if first.is_balanced_by_default else ("none",)),
         augment=recipe.augment or (("crop",) if has_crop else ("none",)),
         monitor=monitor,
@@ -62,7 +56,7 @@ def with_defaults(assembly: Assembly, inputs: list[Feature], backend: Backend) -
     )
     if recipe.steps or recipe.epochs:
         return recipe
-    steps = selection.rows / batch_size
+    steps = selection.rows / (recipe.batch_size or usual_rows(backend.replicas))
     epochs = max(assembly.kind.default_epochs(steps), *(each.default_epochs for each in inputs))
     uses = _most_uses(selection.mix(balance_of(recipe)))
     if is_none(eval_split) and uses > _USES_THAT_OVERFIT:

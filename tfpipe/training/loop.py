@@ -15,6 +15,7 @@ import numpy as np
 
 from tfpipe.backends.base import Backend, Stepper
 from tfpipe.backends.feed import Feed
+from tfpipe.backends.logs import Logs
 from tfpipe.models.network import Network
 from tfpipe.plumbing import folders, limits, locking
 from tfpipe.plumbing.errors import UserError
@@ -99,7 +100,7 @@ class Loop:
             raise UserError(
                 f"The workers see different checkpoints. All must share {self.run.folder}."
             )
-        updates, logs = int(self.schedule["updates"]), backend.logs(self.run.path("logs"))
+        updates, logs = int(self.schedule["updates"]), Logs(self.run.path("logs"), backend)
         self._reporter = Reporter(logs, callbacks, backend.is_chief, progress.updates, updates)
         self._sync_every = 1 if backend.total(len(callbacks)) else _SYNC_EVERY[backend.device]
         if saved:
@@ -107,6 +108,7 @@ class Loop:
         with closing(self._reporter), _noting_sigterm() as self._sigterm:
             self._train()
         if not self.validate:
+            self.stepper.update_model()
             self._save_model()
         return progress
 
@@ -143,7 +145,9 @@ class Loop:
         )
         # Several workers may act on a signal only at the updates where they all meet.
         is_signalled = self._sigterm.is_set() and not self.backend.has_other_workers
-        if not (is_due or validates or is_signalled or _is_multiple(updates, self._sync_every)):
+        first, last = recipe.profile_steps or (0, -1)
+        syncs = _is_multiple(updates, self._sync_every) or updates in (first - 1, last)
+        if not (is_due or validates or is_signalled or syncs):
             return
         self._log_totals(epoch)
         if self.validate and (validates or self._is_stopped):
@@ -193,6 +197,7 @@ class Loop:
         self._report("train", epoch, figures)
 
     def _note_validation(self, validate: Validator, epoch: int, ends_epoch: bool) -> None:
+        self.stepper.update_model()
         progress, result = self._progress, validate()
         scalars = scalars_of(result["validation"])
         progress.history.append(

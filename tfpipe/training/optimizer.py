@@ -4,6 +4,7 @@ Keras's optimizers clip before the reduction, so their update grows with the rep
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,9 +61,19 @@ class AdamW:
 
     def apply(self, state: State, facts: State, gradients: list) -> tuple[State, Any]:
         """The new state, and 1 if the gradients were not finite and no lower scale can help."""
-        kernels, gradients = self.backend.kernels, self.backend.sum_over_replicas(gradients)
-        scale = state["loss_scale"]
-        norm = ops.sqrt(ops.sum(ops.stack(list(map(kernels.squared_norm, gradients))))) / scale
+        summed = self.backend.sum_over_replicas(gradients)
+        changed, is_bad = self._piece(state, facts, summed)
+        return state | changed, is_bad
+
+    @functools.cached_property
+    def _piece(self) -> Callable:
+        """One for all shapes of batch."""
+        return self.backend.as_piece(self._update)
+
+    def _update(self, state: State, facts: State, gradients: list) -> tuple[State, Any]:
+        kernels, scale = self.backend.kernels, state["loss_scale"]
+        shapes = [tuple(weight.shape) for weight in self.weights.values()]
+        norm = ops.sqrt(self.backend.squared_norm(gradients, shapes)) / scale
         is_finite = ops.isfinite(norm)
         factor = (ops.minimum(1.0, self.clip_norm / norm) if self.clip_norm else 1.0) / scale
         # With a rate of 0 and betas of 1 an update changes nothing, so skipping needs no branch.
@@ -73,7 +84,7 @@ class AdamW:
             "betas": tuple(1 - go * (1 - beta) for beta in _BETAS),
             "powers": tuple(beta ** ops.maximum(applied, 1) for beta in _BETAS),
         }
-        new = state | {"updates": state["updates"] + 1, "applied": applied}
+        new = {"updates": state["updates"] + 1, "applied": applied}
         for (name, weight), gradient in zip(self.weights.items(), gradients, strict=True):
             cast = functools.partial(ops.cast, dtype=weight.dtype)
             is_new = any(weight is each for each in self.new_weights)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from tfpipe.backends.base import Logs
+from tfpipe.backends.logs import Logs
 from tfpipe.loader.balance import Mix
 from tfpipe.plumbing import folders
 from tfpipe.plumbing.errors import listing

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,11 +19,11 @@ from tfpipe.plumbing.errors import UserError, plain_disk_errors
 from tfpipe.plumbing.importing import Functions, names_function
 from tfpipe.plumbing.memory import releasing_memory
 from tfpipe.recipe import MAY_CHANGE, SHARDS, Recipe, is_none
-from tfpipe.runs import vocabulary
+from tfpipe.runs import format_1, vocabulary
 from tfpipe.runs.learnt import describe
 from tfpipe.runs.run import CHECKPOINTS, Run
 from tfpipe.tasks.base import along_outputs
-from tfpipe.training import defaults, optimizer, reporting
+from tfpipe.training import batches, defaults, optimizer, reporting
 from tfpipe.training.assembly import Assembly, learnt_before
 from tfpipe.training.loop import Loop, Progress, epoch_ends
 from tfpipe.training.objective import Objective
@@ -42,7 +41,7 @@ _FLATTERY_ADVICE = (
 def train(
     shards: str, output: str, recipe: Recipe, functions: Functions, callbacks: Sequence[Callback]
 ) -> dict[str, Any]:
-    backend = backends.choose(recipe.strategy, recipe.precision, [shards, output])
+    backend = backends.choose(recipe.backend, recipe.strategy, recipe.precision, [shards, output])
     opened = Shards.open(shards)
     with plain_disk_errors(output), opened.explaining_failures():
         return _train(prepare(opened, output, recipe, backend, functions), opened, callbacks)
@@ -71,10 +70,15 @@ def _begin(loop: Loop, shards: Shards) -> None:
     run = loop.run
     run.write(loop.learnt)
     vocabulary.copy_tokenizers(shards, run.inputs, run.folder)
+    recipe = run.recipe
+    batch = (
+        f"{recipe.batch_size:,} rows" if recipe.batch_size else f"{recipe.batch_tokens:,} tokens"
+    )
     print(f"Training with the {loop.backend}.", file=sys.stderr)
+    print(f"Batches hold {batch}; the peak rate is {recipe.learning_rate:.2g}.", file=sys.stderr)
     if not loop.validate:
         print("There is no split to validate on, so the last epoch is kept.", file=sys.stderr)
-    print(reporting.describe_mix(loop.feed.plan.mix, run.spec, run.recipe.target), file=sys.stderr)
+    print(reporting.describe_mix(loop.feed.plan.mix, run.spec, recipe.target), file=sys.stderr)
     if loop.validate and (problem := loop.validate.overlap.problem):
         print(f"The run {problem}, so its scores there flatter.", file=sys.stderr)
 
@@ -85,8 +89,8 @@ def prepare(
     """Checks and builds everything, and writes nothing."""
     if not (existing := Run.find(output)) and shards.folder != storage.join(output, SHARDS):
         folders.check_is_empty(output, "the run")
-    if existing and existing.lineage is None and not (given.epochs or given.steps):
-        given = replace(given, epochs=existing.recipe.epochs)  # Format 1 had another default.
+    if existing and existing.lineage is None:
+        given = format_1.with_its_defaults(given, existing.recipe)
     selection = Selection.of(shards, given.train_split, given.fold)
     assembly = Assembly(defaults.without_idle_targets(given), selection)
     tasks = assembly.tasks  # A wrong target is named before a model is looked up.
@@ -103,8 +107,8 @@ def prepare(
     heads = assembly.heads  # Their sample is read outside the devices' scope.
     with backend.scope():
         network = assembly.network(functions)
-    network.configure(backend.precision, backend.kernels)
-    recipe = replace(recipe, learning_rate=recipe.learning_rate or network.default_learning_rate)
+    backend = network.run_on(backend)
+    recipe = batches.with_batches(recipe, network, selection, backend)
     run = Run(
         folder=output,
         spec=selection.manifest.spec,
@@ -173,7 +177,7 @@ def _feed(
             f"The batches of {run.folder} are fitted to {run.replicas} replica(s), and do not "
             f"divide among {backend.replicas}. Resume on as many as before, or give a new folder."
         )
-    return Feed(stream, recipe.inputs, objective.keys, backend.replicas, backend.compiles)
+    return Feed(stream, recipe.inputs, objective.keys, backend.replicas)
 
 
 def _check_is_same(existing: Run, run: Run) -> None:

@@ -1,4 +1,4 @@
-"""`tfpipe train`, up to where TensorFlow is needed: from any data to shards and a whole recipe."""
+"""`tfpipe train`, up to where Keras is needed: from any data to shards and a whole recipe."""
 
 import io
 import json
@@ -13,7 +13,7 @@ from tfpipe.plumbing import launcher, options, runtime, storage
 from tfpipe.plumbing.arguments import Data, checked
 from tfpipe.plumbing.errors import MissingOptions, UserError, listing
 from tfpipe.plumbing.importing import Functions
-from tfpipe.recipe import SHARDS, SPEC, TABLE_MODEL, Recipe, gather_options, rejoined
+from tfpipe.recipe import RUN, SHARDS, SPEC, TABLE_MODEL, Recipe, gather_options, rejoined
 from tfpipe.shards.manifest import MANIFEST, Manifest
 from tfpipe.spec.parsing import parse_spec, read_description
 
@@ -44,7 +44,7 @@ def train(
     """
     functions = Functions()
     folder, run, recipe = settle(shards, output, config, options, functions)
-    runtime.import_tensorflow(runtime.accelerator_environment())
+    runtime.start_keras(recipe.backend)
     from tfpipe.training import session
 
     return session.train(folder, run, recipe, functions, callbacks)
@@ -66,7 +66,7 @@ def settle(
     if (
         is_inferred
         and recipe.model
-        and storage.exists(storage.join(storage.absolute(recipe.model), "run.json"))
+        and storage.exists(storage.join(storage.absolute(recipe.model), RUN))
     ):
         given.pop("inputs", None)  # The spec has the earlier run's.
     elif is_inferred and recipe.inputs:  # They named columns, and the spec now holds just those.
@@ -148,7 +148,7 @@ def _convert(data: Any, path: str, run: str | None, recipe: Recipe) -> str:
     check_is_loadable(shards)
     if launcher.worker_number() is not None:  # Their launcher has converted.
         return shards
-    has_begun = storage.exists(storage.join(run, "run.json"))
+    has_begun = storage.exists(storage.join(run, RUN))
     others = [n for n in storage.entries(run) if n not in _OWN_FILES and not n.startswith(".")]
     if (others and not has_begun) or (has_begun and not storage.exists(shards)):
         raise UserError(

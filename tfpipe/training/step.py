@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from tfpipe.backends.base import Backend, State, Totals
+from tfpipe.backends.base import Backend, State, Totals, Whole
 from tfpipe.models.network import Network
 from tfpipe.recipe import Recipe
 from tfpipe.training.objective import Objective
@@ -40,6 +40,14 @@ class Step:
         self._optimizer = AdamW(
             self._trained, network.new_weights, recipe.weight_decay, recipe.clip_norm, backend
         )
+        dtypes = network.dtypes_read()
+        self._wholes = [Whole(tuple(w.shape), dtypes[id(w)]) for w in self._trained.values()]
+        self.divisible = {
+            prefix + name
+            for name, weight in self._trained.items()
+            for prefix in ("", "first/", "second/", "sum/")
+            if not weight.constraint
+        }
         self._accumulates = recipe.accumulate > 1
         self._generators = [v for v in network.model.variables if "seed_generator" in v.path]
         self._seeds = np.random.default_rng(recipe.seed).integers(
@@ -56,26 +64,11 @@ class Step:
 
     def learn(self, state: State, facts: State, batch: dict[str, Any]) -> tuple[State, Totals]:
         """An update or, if batches accumulate, this batch's part of one."""
-
-        def scaled_loss(trained: list) -> tuple[Any, tuple]:
-            values = state | dict(zip(self._trained, trained, strict=True))
-            outputs, penalty, changed = self._call_model(values, batch["inputs"])
-            loss, weight = self._objective.total(outputs, batch, facts)
-            # Divided by a constant, so that a row weighs the same in a short batch as in a full.
-            scaled = (loss + penalty * weight) / facts["weight_per_update"] * state["loss_scale"]
-            return scaled, (changed, loss, weight)
-
-        trained = [state[name] for name in self._trained]
-        gradients, (changed, loss, weight) = self._backend.gradients(scaled_loss, trained)
-        gradients = [ops.cast(each, "float32") for each in gradients]
-        masks = _attention_masks(batch["inputs"])
-        totals = Totals(
-            loss,
-            weight,
-            rows=ops.sum(batch["sample_weight"]),
-            tokens=sum((ops.cast(ops.sum(mask), "float32") for mask in masks), 0.0),
-            slots=sum((ops.cast(ops.size(mask), "float32") for mask in masks), 0.0),
+        seeds = self._seed_states(state)
+        differentiate = self._backend.as_piece(
+            lambda: self._differentiate(state, facts, batch, seeds)
         )
+        gradients, changed, totals = differentiate()
         state = state | changed | {"batches": state["batches"] + 1}
         if self._accumulates:
             sums = zip((f"sum/{name}" for name in self._trained), gradients, strict=True)
@@ -90,16 +83,41 @@ class Step:
         emptied = {name: ops.zeros_like(total) for name, total in sums.items()}
         return state | emptied, Totals(bad_updates=is_bad)
 
-    def _call_model(self, state: State, inputs: Any) -> tuple[Any, Any, State]:
+    def _differentiate(
+        self, state: State, facts: State, batch: dict[str, Any], seeds: list
+    ) -> tuple[list, State, Totals]:
+        def scaled_loss(trained: list) -> tuple[Any, tuple]:
+            values = state | dict(zip(self._trained, trained, strict=True))
+            outputs, penalty, changed = self._call_model(values, seeds, batch["inputs"])
+            loss, weight = self._objective.total(outputs, batch, facts)
+            # Divided by a constant, so that a row weighs the same in a short batch as in a full.
+            scaled = (loss + penalty * weight) / facts["weight_per_update"] * state["loss_scale"]
+            return scaled, (changed, loss, weight)
+
+        gradients, (changed, loss, weight) = self._backend.gradients(
+            scaled_loss, [state[name] for name in self._trained], self._wholes
+        )
+        masks = _attention_masks(batch["inputs"])
+        totals = Totals(
+            loss,
+            weight,
+            rows=ops.sum(batch["sample_weight"]),
+            tokens=sum((ops.cast(ops.sum(mask), "float32") for mask in masks), 0.0),
+            slots=sum((ops.cast(ops.size(mask), "float32") for mask in masks), 0.0),
+        )
+        return [ops.cast(each, "float32") for each in gradients], changed, totals
+
+    def _call_model(self, state: State, seeds: list, inputs: Any) -> tuple[Any, Any, State]:
         """Outputs, the model's own losses, and weights that it sets itself, as batch norm does."""
         model = self._network.model
         values = [(weight, state[name]) for name, weight in self.weights.items()]
-        with keras.StatelessScope(values + self._seed_states(state), collect_losses=True) as scope:
+        with keras.StatelessScope(values + seeds, collect_losses=True) as scope:
             outputs = self._network(inputs, training=True)
             penalties = [w.regularizer(w) for w in model.trainable_weights if w.regularizer]
         penalty = sum(ops.sum(ops.cast(each, "float32")) for each in scope.losses + penalties)
-        others = self.weights.keys() - self._trained.keys()
-        return outputs, penalty, {n: scope.get_current_value(self.weights[n]) for n in others}
+        others = (name for name in self.weights if name not in self._trained)
+        now = {name: scope.get_current_value(self.weights[name]) for name in others}
+        return outputs, penalty, {n: value for n, value in now.items() if value is not state[n]}
 
     def _seed_states(self, state: State) -> list[tuple[Any, Any]]:
         """Keras's own seeds are the same on all replicas, and so would be their dropout masks."""

@@ -1,7 +1,7 @@
 """Run a function over an epoch's batches, on all replicas, ahead of whoever reads the results."""
 
+import functools
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfpipe.backends.base import run_ahead
 from tfpipe.backends.feed import Feed
-from tfpipe.backends.tensorflow.distributing import distribute, make_static
+from tfpipe.backends.tensorflow.distributing import distribute, in_turn, next_batch
 from tfpipe.backends.tensorflow.kernels import forgetting_gradients
 from tfpipe.loader.batching import Shape
 
@@ -19,37 +20,45 @@ _STEPS_AHEAD = 8
 _CPU_BATCHES_AT_ONCE = 2
 
 
-def _run_ahead(items: Iterator, count: int) -> Iterator:
-    pending = deque(itertools.islice(items, count))
-    while pending:
-        pending.extend(itertools.islice(items, 1))
-        yield pending.popleft()
-
-
 class Forward:
-    def __init__(
-        self, strategy: tf.distribute.Strategy, function: Callable, feed: Feed, on_one_cpu: bool
-    ) -> None:
-        self._strategy, self._feed, self._on_one_cpu = strategy, feed, on_one_cpu
+    """One trace serves all shapes."""
+
+    def __init__(self, strategy: tf.distribute.Strategy, function: Callable, feed: Feed) -> None:
+        self._strategy, self._feed = strategy, feed
         self._function = forgetting_gradients()(function)
-        self.traced_step = tf.function(self._step, autograph=False)
-        self._traced_alone = tf.function(self._function, autograph=False)
+        self.traced = tf.function(self._call, autograph=False)
         self._rested: Any = None
         """The stream, if it stands at the start of a pass. Opening one takes over half a second."""
 
     def __call__(self) -> Iterator:
         batches, self._rested = self._rested or distribute(self._feed, self._strategy, 0), None
-        for results in (self._from_threads if self._on_one_cpu else self._from_replicas)(batches):
+        for results in self._results(batches):
             yield tf.nest.map_structure(np.asarray, results)
         self._rested = batches
 
-    def _from_replicas(self, batches: Any) -> Iterator:
-        shapes = itertools.islice(self._feed.shapes(0), self._feed.steps_in(0))
-        # Results are fetched some steps late, so that the devices never wait for the host.
-        return _run_ahead((self.traced_step(batches, shape) for shape in shapes), _STEPS_AHEAD)
+    def _results(self, batches: Any) -> Iterator:
+        return run_ahead(
+            (self.traced(batches) for _ in range(self._feed.steps_in(0))), _STEPS_AHEAD
+        )
 
-    def _from_threads(self, batches: Any) -> Iterator:
-        forward = self._traced_alone.get_concrete_function(batches.element_spec)
+    def _call(self, *arguments: Any) -> Any:
+        return self._step(*arguments)
+
+    def _step(self, batches: Iterator, shape: Shape | None = None) -> Any:
+        strategy = self._strategy
+        outputs = strategy.run(self._function, (next_batch(batches, shape, strategy),))
+        if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+            # One at a time: gathered together, tensors must share a dtype.
+            return tf.nest.map_structure(lambda each: strategy.gather(each, axis=0), outputs)
+        replicas = strategy.experimental_local_results(outputs)
+        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *replicas)
+
+
+class ThreadedForward(Forward):
+    """For one CPU."""
+
+    def _results(self, batches: Any) -> Iterator:
+        forward = self.traced.get_concrete_function(batches.element_spec)
 
         def one_epoch() -> Iterator:
             seen = 0
@@ -59,14 +68,45 @@ class Forward:
 
         with ThreadPoolExecutor(_CPU_BATCHES_AT_ONCE) as pool:
             results = (pool.submit(forward, batch) for batch in one_epoch())
-            for result in _run_ahead(results, _STEPS_AHEAD):
+            for result in run_ahead(results, _STEPS_AHEAD):
                 yield result.result()
 
-    def _step(self, batches: Iterator, shape: Shape | None) -> Any:
-        strategy = self._strategy
-        outputs = strategy.run(self._function, (make_static(next(batches), shape, strategy),))
-        if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
-            # One at a time: gathered together, tensors must share a dtype.
-            return tf.nest.map_structure(lambda each: strategy.gather(each, axis=0), outputs)
-        replicas = strategy.experimental_local_results(outputs)
-        return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *replicas)
+    def _call(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+
+class QueuedForward(Forward):
+    """Static shapes, and several steps a call."""
+
+    @functools.cached_property
+    def _buckets(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those that occur, and each step's place among them."""
+        planned = list(itertools.islice(self._feed.buckets(0), self._feed.steps_in(0)))
+        return np.unique(planned, return_inverse=True)
+
+    def _results(self, batches: Any) -> Iterator:
+        numbers = self._buckets[1].astype(np.int32)
+        calls = np.split(numbers, range(_STEPS_AHEAD, len(numbers), _STEPS_AHEAD))
+        # Of no fixed length, so that the last call needs no trace of its own.
+        traced = self.traced.get_concrete_function(batches, tf.TensorSpec([None], tf.int32))
+        return run_ahead((traced(batches, tf.constant(each)) for each in calls), 1)
+
+    def _call(self, *arguments: Any) -> Any:
+        batches, numbers = arguments
+
+        def step(shape: Shape, carried: tuple) -> tuple:
+            done, lists = carried
+            found = self._step(batches, shape)
+            return done + 1, tf.nest.map_structure(lambda a, b: a.write(done, b), lists, found)
+
+        def empty(dtype: Any) -> tf.TensorArray:
+            return tf.TensorArray(dtype, tf.size(numbers), infer_shape=False)
+
+        spec = batches.element_spec
+        rows = spec["labels"] | {"row_id": spec["row_id"]}
+        dtypes = {k: tf.nest.flatten(v, expand_composites=True)[0].dtype for k, v in rows.items()}
+        branches = [functools.partial(step, self._feed.shapes[n]) for n in self._buckets[0]]
+        _, lists = in_turn(
+            branches, numbers, (0, tf.nest.map_structure(empty, (tf.float32, dtypes)))
+        )
+        return tf.nest.map_structure(lambda each: each.concat(), lists)

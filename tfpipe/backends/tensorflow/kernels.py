@@ -97,9 +97,6 @@ class UncompiledKernels(Kernels):
         )
         return x * tf.reshape(tf.reshape(tf.gather(pool, picks), [-1])[:size], tf.shape(x))
 
-    def squared_norm(self, x: Any) -> Any:
-        return 2 * tf.nn.l2_loss(x)
-
     def adam(self, weight: Any, first: Any, second: Any, gradient: Any, terms: Adam) -> tuple:
         """One fused op, in the variables' own memory."""
         if terms.decay:

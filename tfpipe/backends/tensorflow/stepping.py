@@ -1,5 +1,6 @@
 """The pure step under a strategy: its state lies in variables, which take what it returns."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +10,11 @@ import tensorflow as tf
 from tfpipe.backends import base
 from tfpipe.backends.base import PureStep, State, Totals
 from tfpipe.backends.feed import Feed
-from tfpipe.backends.tensorflow.distributing import distribute, make_static
+from tfpipe.backends.tensorflow.distributing import distribute, in_turn, next_batch
 from tfpipe.backends.tensorflow.kernels import assign_here, forgetting_gradients
 from tfpipe.loader.batching import Shape
+
+_STEPS_A_CALL = 25
 
 
 def _local_variable(values: Any) -> tf.Variable:
@@ -25,6 +28,8 @@ def _local_variable(values: Any) -> tf.Variable:
 
 
 class Stepper(base.Stepper):
+    """One trace serves all shapes, and each step is a call."""
+
     def __init__(
         self, strategy: tf.distribute.Strategy, step: PureStep, facts: State, feed: Feed
     ) -> None:
@@ -37,27 +42,29 @@ class Stepper(base.Stepper):
             self._totals = _local_variable(tf.zeros([len(Totals._fields)]))
         self._waits: list[tf.Tensor] = []
         self.traced_learn = tf.function(self._learn, autograph=False)
-        self.traced_flush = tf.function(self._flush, autograph=False)
+        self._traced_flush = tf.function(self._flush, autograph=False)
 
     def start(self, batch: int) -> None:
         self._batches = distribute(self._feed, self._strategy, batch)
-        self._shapes = self._feed.shapes(batch)
 
     def set_facts(self, facts: dict[str, np.ndarray]) -> None:
         for name, values in facts.items():
             self._facts[name].assign(values)
 
     def learn(self) -> None:
-        self._waits.append(self.traced_learn(self._batches, next(self._shapes)))
+        self._waits.append(self.traced_learn(self._batches))
 
     def flush(self) -> None:
-        self.traced_flush()
+        self._traced_flush()
 
     def take_totals(self) -> tuple[Totals, float]:
-        totals, waited = self._totals.numpy().tolist(), sum(map(float, self._waits))
+        totals, waited = self._totals.numpy().tolist(), float(tf.reduce_sum(self._waits))
         self._totals.assign(tf.zeros([len(totals)]))
         self._waits.clear()
         return Totals(*totals), waited
+
+    def update_model(self) -> None:
+        """They are the state's own."""
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(variable.shape) for name, variable in self._shared.items()}
@@ -69,20 +76,22 @@ class Stepper(base.Stepper):
         variable = self._shared[name]  # NumPy stores bfloat16 as bytes.
         variable.assign(values.view(variable.dtype.as_numpy_dtype))
 
-    def _learn(self, batches: Iterator, shape: Shape | None) -> tf.Tensor:
+    def _learn(self, batches: Iterator, shape: Shape | None = None) -> tf.Tensor:
+        """Returns the seconds that it waited for the batch."""
         started = tf.timestamp()
         with tf.control_dependencies([started]):
-            batch = next(batches)
+            batch = next_batch(batches, shape, self._strategy)
         with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
             waited = tf.timestamp() - started
-        with tf.control_dependencies([waited]):  # Or the clock might be read after the step.
-            batch = tf.nest.map_structure(tf.identity, batch, expand_composites=True)
 
         def on_replica(batch: Any) -> None:
+            if shape is None:  # Or a CPU, busy with the step, might read the clock only after it.
+                with tf.control_dependencies([waited]):
+                    batch = tf.nest.map_structure(tf.identity, batch)
             self._store(*self._step.learn(self._shared | self._sums, self._facts, batch))
 
         with forgetting_gradients():
-            self._strategy.run(on_replica, (make_static(batch, shape, self._strategy),))
+            self._strategy.run(on_replica, (batch,))
         return waited
 
     def _flush(self) -> None:
@@ -97,3 +106,48 @@ class Stepper(base.Stepper):
         for name, variable in self._sums.items():
             variable.assign(state[name])
         self._totals.assign_add(tf.stack(totals))
+
+
+class QueuedStepper(Stepper):
+    """Static shapes. Steps are noted, and then run by one call, so no device waits for Python."""
+
+    def start(self, batch: int) -> None:
+        super().start(batch)
+        self._buckets, self._queue = self._feed.buckets(batch), list[int]()
+        self.traced_steps = tf.function(self._steps, autograph=False).get_concrete_function(
+            self._batches, tf.TensorSpec([None], tf.int32)
+        )
+
+    def set_facts(self, facts: dict[str, np.ndarray]) -> None:
+        self._run_queue()
+        super().set_facts(facts)
+
+    def learn(self) -> None:
+        self._queue.append(next(self._buckets))
+        if len(self._queue) >= _STEPS_A_CALL:
+            self._run_queue()
+
+    def flush(self) -> None:
+        self._queue.append(len(self._feed.shapes))
+
+    def take_totals(self) -> tuple[Totals, float]:
+        self._run_queue()
+        return super().take_totals()
+
+    def _run_queue(self) -> None:
+        if self._queue:
+            self._waits.append(self.traced_steps(self._batches, tf.constant(self._queue)))
+            self._queue.clear()
+
+    def _steps(self, batches: Iterator, numbers: tf.Tensor) -> tf.Tensor:
+        def learn(shape: Shape, waited: tf.Tensor) -> tf.Tensor:
+            return waited + self._learn(batches, shape)
+
+        def flush(waited: tf.Tensor) -> tf.Tensor:
+            self._flush()
+            return waited
+
+        branches = [functools.partial(learn, shape) for shape in self._feed.shapes]
+        return in_turn(
+            [*branches, *[flush] * bool(self._sums)], numbers, tf.constant(0, tf.float64)
+        )

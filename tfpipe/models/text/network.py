@@ -101,6 +101,14 @@ class TextNetwork(Network):
         # In bfloat16, a thousand rows would share a hundred predictions.
         self.model.classifier.dtype_policy = "float32"
 
+    def bytes_per_token(self, width: int) -> int:
+        a = self.model.architecture
+        size = 4 if self.model.blocks[0].compute_dtype == "float32" else 2
+        # About twice the least that could be kept, as the `ceiling` benchmark finds of XLA.
+        block = size * (16 * a.width + 4 * a.inner_width + 4 * a.heads * width)
+        kept = size * a.width if self.model.recompute else block
+        return a.depth * kept + 2 * block
+
     def tune(self, recipe: Recipe) -> None:
         model = self.model
         model.recompute = recipe.gradient_checkpointing

@@ -163,11 +163,6 @@ def sync(path: str) -> None:
             os.close(descriptor)
 
 
-def is_partial(name: str) -> bool:
-    """Whether this is what a killed `create` left behind."""
-    return name.endswith(_PARTIAL)
-
-
 def to_json(content: Any) -> bytes:
     """Indented, but with each list of numbers on one line."""
     text = json.dumps(content, indent=1)

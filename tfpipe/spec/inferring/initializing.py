@@ -13,7 +13,7 @@ from tfpipe.plumbing import storage
 from tfpipe.plumbing.arguments import Data, checked
 from tfpipe.plumbing.errors import UserError
 from tfpipe.plumbing.importing import names_function
-from tfpipe.recipe import split_names
+from tfpipe.recipe import RUN, split_names
 from tfpipe.spec.inferring import choosing
 from tfpipe.spec.inferring.choosing import Proposal
 from tfpipe.spec.inferring.splits import find_splits
@@ -73,7 +73,7 @@ def propose(
 def _inputs_of_run(model: str) -> dict[str, dict[str, Any]]:
     """A later stage must read what the earlier one did."""
     folder = storage.absolute(model)
-    if not storage.exists(path := storage.join(folder, "run.json")):
+    if not storage.exists(path := storage.join(folder, RUN)):
         return {}
     run = json.loads(storage.read(path))
     features = {name: run["spec"]["features"][name] for name in run["config"]["inputs"]}

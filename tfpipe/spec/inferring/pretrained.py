@@ -1,13 +1,11 @@
 """Which pretrained model suits the data and this machine, and how many tokens it should read."""
 
-import os
 import re
-from importlib.util import find_spec
 
 import numpy as np
 import pyarrow as pa
 
-from tfpipe.plumbing import ragged, runtime
+from tfpipe.plumbing import accelerators, ragged
 from tfpipe.tokenizer import bundle
 from tfpipe.tokenizer.encoder import Encoder
 
@@ -31,8 +29,7 @@ _KEPT_WHOLE_PERCENT = 95
 
 
 def _has_accelerator() -> bool:
-    has_gpu = os.path.exists("/dev/nvidiactl") and find_spec("nvidia") is not None
-    return has_gpu or runtime.has_tpu_chip() or bool(runtime.pod_name())
+    return accelerators.find().kind != "CPU"
 
 
 def picture_model() -> str:

@@ -15,13 +15,14 @@ import tfpipe.backends.tensorflow  # noqa: F401  Sets TensorFlow up before its i
 # isort: split
 import tensorflow as tf
 from tensorflow.python.framework import kernels
+from tensorflow.python.ops import cond_v2
 
 from tfpipe.backends.tensorflow.distributing import distribute
 from tfpipe.backends.tensorflow.hardware import Hardware
-from tfpipe.loader.batching import Shape
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
 from tfpipe.plumbing import launcher
+from tfpipe.plumbing.accelerators import Accelerator
 from tfpipe.plumbing.importing import Functions
 from tfpipe.plumbing.options import build
 from tfpipe.prediction.passing import Pass
@@ -83,13 +84,26 @@ def has_kernel(operation, registry):
     )
 
 
-def summarize(function, arguments, registry):
-    graphs = [function.get_concrete_function(*each).graph for each in arguments * 2]
-    operations = [op for graph in set(graphs) for op in graph.get_operations()]
+def operations_in(graph):
+    """Those of its loops and branches too."""
+    for op in graph.get_operations():
+        yield op
+        # Branches are read back from their stored form, which must have kept the shapes.
+        branches = cond_v2.get_func_graphs(op) if op.type == "Case" else []
+        for each in [op._body_graph] if op.type == "While" else branches:
+            yield from operations_in(each)
+
+
+def summarize(function, shapes, registry):
+    operations = list(operations_in(function.graph))
     replicated = [op for op in operations if "_tpu_replicate" in op.node_def.attr]
     return {
-        "shapes": len(arguments),
-        "traces": function.experimental_get_tracing_count(),
+        "shapes": shapes,
+        "programs": sum(op.type == "TPUReplicateMetadata" for op in operations),
+        "outside_the_loop": [op.type for op in function.graph.get_operations()],
+        "summed": sorted(
+            {op.inputs[0].dtype.name for op in replicated if op.type == "CrossReplicaSum"}
+        ),
         "ops": sorted({op.type for op in operations}),
         "dynamic": [
             t.name
@@ -105,22 +119,22 @@ def summarize(function, arguments, registry):
     }
 
 
-def replica_calls(feed, hardware):
+def first_batches(feed, hardware):
+    """The stream really runs, and each core gets the shape that the plan foretold."""
     batches = distribute(feed, hardware.strategy, 0)
-    # The stream really runs, and each core gets the shape that the plan foretold.
-    for shape in itertools.islice(feed.shapes(0), 4):
+    for shape in (feed.shapes[n] for n in itertools.islice(feed.buckets(0), 4)):
         inputs = tf.nest.flatten(next(batches)["inputs"], expand_composites=True)
         assert len(inputs) % CORES == 0
         assert all(each.shape in [shape, shape[:1], (shape.rows, 224, 224, 3)] for each in inputs)
-    return [(batches, Shape(rows // CORES, width)) for rows, width in feed.plan.shapes]
+    return batches
 
 
 def main():
     hosts, output, *jobs = sys.argv[1:]
     tf.config.set_soft_device_placement(True)
     servers = start_hosts(int(hosts)) if hosts != "1" else []  # noqa: F841
-    registry = tpu_kernels()
-    hardware = Hardware("tpu", described_tpu(int(hosts)), "bfloat16")
+    registry, chip = tpu_kernels(), Accelerator("TPU", "TPU v5e", True, 16 * 10**9)
+    hardware = Hardware.of("tpu", described_tpu(int(hosts)), "bfloat16", chip)
     report, kept = {}, []
     for number, (shards, model, target) in enumerate(zip(*[iter(jobs)] * 3, strict=True)):
         options = {"model": model, "target": target, "buckets": 2, "accumulate": 1 + number % 2}
@@ -135,16 +149,19 @@ def main():
             }
         recipe = build(Recipe, gather_options(None, options, functions := Functions())[0], "")
         loop = session.prepare(Shards.open(shards), output, recipe, hardware, functions)
-        steps = {"training": (loop.stepper.traced_learn, replica_calls(loop.feed, hardware))}
-        if recipe.accumulate > 1:
-            steps["update"] = (loop.stepper.traced_flush, [()])
-        predictor = Pass(
-            loop.run, loop.network, hardware, Selection.of(Shards.open(shards), "train")
-        )
+        loop.stepper.start(0)
+        kept += [loop, first_batches(loop.feed, hardware)]
+        shapes = len(loop.feed.shapes) + (recipe.accumulate > 1)
+        report[model] = {"training": summarize(loop.stepper.traced_steps, shapes, registry)}
+        everything = Selection.of(Shards.open(shards), "train")
+        predictor = Pass(loop.run, loop.network, hardware, everything)
         for name, each in (("evaluation", loop.validate.outputs), ("prediction", predictor)):
-            steps[name] = (each.forward.traced_step, replica_calls(each.feed, hardware)[:2])
-        kept.append(steps)
-        report[model] = {name: summarize(*step, registry) for name, step in steps.items()}
+            kept.append(batches := first_batches(each.feed, hardware))
+            traced = each.forward.traced.get_concrete_function(
+                batches, tf.TensorSpec([None], "int32")
+            )
+            shapes = len(set(itertools.islice(each.feed.buckets(0), each.feed.steps_in(0))))
+            report[model][name] = summarize(traced, shapes, registry)
     print(json.dumps(report), flush=True)
     os._exit(0)  # TensorFlow 2.19 takes up to a minute to free each stand-in core's iterator.
 

@@ -1,19 +1,24 @@
 """TensorBoard's events and profiles."""
 
+from contextlib import ExitStack
+
 import tensorflow as tf
 
-from tfpipe.backends import base
+from tfpipe.backends.base import Backend
 
 _SCALAR = tf.compat.v1.SummaryMetadata(plugin_data={"plugin_name": "scalars"})
 
 
-class Logs(base.Logs):
+class Logs:
     """Does nothing on a worker other than the chief."""
 
-    def __init__(self, folder: str, is_chief: bool) -> None:
-        self._folder, self._is_chief, self._is_profiling = folder, is_chief, False
+    def __init__(self, folder: str, backend: Backend) -> None:
+        self._folder, self._backend, self._is_profiling = folder, backend, False
+        self._profile = ExitStack()
         self._writer = (
-            tf.summary.create_file_writer(folder) if is_chief else tf.summary.create_noop_writer()
+            tf.summary.create_file_writer(folder)
+            if backend.is_chief
+            else tf.summary.create_noop_writer()
         )
 
     def write(self, update: int, values: dict[str, float]) -> None:
@@ -22,13 +27,13 @@ class Logs(base.Logs):
                 tf.summary.write(name, value, metadata=_SCALAR)
 
     def profile(self, is_on: bool) -> None:
-        if self._is_chief and is_on != self._is_profiling:
+        if self._backend.is_chief and is_on != self._is_profiling:
             self._is_profiling = is_on
             if is_on:
-                tf.profiler.experimental.start(self._folder)
+                self._profile.enter_context(self._backend.profiling(self._folder))
             else:
-                tf.profiler.experimental.stop()
+                self._profile.close()
 
     def close(self) -> None:
-        self.profile(False)
+        self._profile.close()
         self._writer.close()

@@ -1,0 +1,40 @@
+"""Run a model over an epoch's batches, on all devices, ahead of whoever reads the results."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import keras
+import numpy as np
+from jax.sharding import Mesh
+
+from tfpipe.backends.base import outputs_and_rows, run_ahead
+from tfpipe.backends.jax.programs import AXES, BY_ROW, WHOLE, Program, place, place_batch
+
+if TYPE_CHECKING:
+    from tfpipe.backends.feed import Feed
+
+_STEPS_AHEAD = 8
+
+
+class Forward:
+    def __init__(self, mesh: Mesh, model: Callable, weights: list, feed: "Feed") -> None:
+        def apply(values: list, batch: dict[str, Any]) -> Any:
+            with keras.StatelessScope(list(zip(weights, values, strict=True))):
+                return jax.lax.all_gather(outputs_and_rows(model, batch), AXES, tiled=True)
+
+        self._mesh, self.weights, self._feed = mesh, weights, feed
+        self.program = Program(mesh, apply, (WHOLE, BY_ROW), WHOLE, reuses_state=False)
+        self._rested: Iterator | None = None
+        """The stream, if it stands at the start of a pass. Opening one takes over half a second."""
+
+    def __call__(self) -> Iterator:
+        batches = self._rested or self._feed.arrays(jax.process_index(), jax.process_count(), 0)
+        self._rested, values = None, [place(self._mesh, each) for each in self.weights]
+        started = (
+            jax.copy_to_host_async(self.program(values, place_batch(self._mesh, next(batches))))
+            for _ in range(self._feed.steps_in(0))
+        )
+        for results in run_ahead(started, _STEPS_AHEAD):
+            yield jax.tree.map(np.asarray, results)
+        self._rested = batches
