@@ -94,3 +94,10 @@ def regularised(inputs, outputs):
 def mean_id(inputs, outputs):
     vectors = keras.layers.Embedding(32, 4)(inputs["text"]["input_ids"])
     return keras.layers.Dense(outputs)(keras.layers.GlobalAveragePooling1D()(vectors))
+
+
+EARLY = keras.layers.Dense(2, name="early")  # Seeded as this is imported, differently each time.
+
+
+def early(inputs, outputs):
+    return EARLY(inputs["x"])

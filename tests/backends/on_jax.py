@@ -12,6 +12,9 @@ import jax
 import tfpipe
 from tfpipe.backends.jax.programs import Program
 
+# isort: split
+import own_models  # noqa: F401  As a notebook would, before the seed is set.
+
 COLLECTIVE = r'"stablehlo\.(all_gather|reduce_scatter|all_reduce)".*? : \(tensor<([^>]*)>'
 
 

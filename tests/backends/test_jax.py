@@ -228,3 +228,19 @@ print(json.dumps(gpu_suite.time_tfpipe(gpu_suite.SIZES["rehearsal"])["losses"]))
 """
     first, second = support.run_python(program, cwd=support.ROOT / "benchmarks")
     assert second < first == pytest.approx(np.log(2), abs=0.02)
+
+
+def test_all_hosts_start_from_the_chiefs_weights(tmp_path):
+    x = np.random.default_rng(0).normal(size=(80, 4))
+    features = {"x": {"kind": "array", "shape": [4]}, "y": "label"}
+    table = pd.DataFrame({"x": list(x), "y": x[:, 0] > 0})
+    support.convert(tmp_path, table, features, spec={"holdout": 0.5})
+    places, options = (
+        (tmp_path / "shards", tmp_path / "run"),
+        {"model": "own_models:early", **EXACT},
+    )
+    (training,) = on_jax([("train", places, options | {"steps": 1})], devices=1, hosts=2)
+    # Both hosts predicted for the first, and only the chief's model is in the second.
+    assert training["result"]["validation"]["loss"] == pytest.approx(
+        tfpipe.evaluate(*places[::-1], **EXACT)["loss"], abs=1e-6
+    )

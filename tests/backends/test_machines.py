@@ -153,8 +153,11 @@ def test_gpus_are_those_that_are_visible(nvidia, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         found = accelerators.find()
         assert (found.gpus, found.name, found.has_bfloat16) == ((visible,), CARDS[1][23:], True)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert accelerators.find().kind == "CPU"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1")
+    assert accelerators.find().memory < 2 << 30
+    for hidden in ("", "-1,0", "NoDevFiles"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
+        assert accelerators.find().kind == "CPU"
 
 
 @pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="this GPU is usable")

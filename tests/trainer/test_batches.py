@@ -66,9 +66,21 @@ def test_a_default_fits_the_memory_and_leaves_updates(seed):
         assert 3 * rows / accumulate / widest_rows >= 500
 
 
-def test_a_run_on_an_accelerator_notes_its_defaults(reviews, tiny_bert, tmp_path, monkeypatch):
-    monkeypatch.setattr(backends, "choose", lambda *_: support.hardware("TPU"))
+def test_a_run_keeps_an_accelerators_defaults_when_it_resumes_on_a_cpu(
+    reviews, tiny_bert, tmp_path, monkeypatch
+):
+    def interrupt(figures):
+        if figures["update"] == 2:
+            raise KeyboardInterrupt
+
     options = {"model": tiny_bert, "target": "toxic", "eval_split": "none", "epochs": 400}
+    options |= {"checkpoint_steps": 1, "precision": "float32"}
+    with monkeypatch.context() as patch:
+        patch.setattr(backends, "choose", lambda *_: support.hardware("TPU"))
+        with pytest.raises(KeyboardInterrupt):
+            tfpipe.train(reviews / "shards", tmp_path / "run", callbacks=[interrupt], **options)
+    with pytest.raises(tfpipe.UserError, match="holds a run with"):
+        tfpipe.train(reviews / "shards", tmp_path / "run", batch_size=32, **options)
     stop = [lambda figures: figures["update"] == 3]
     found = tfpipe.train(reviews / "shards", tmp_path / "run", callbacks=stop, **options)
     config = json.loads((tmp_path / "run" / "run.json").read_text())["config"]

@@ -12,6 +12,7 @@ import tfpipe
 from tfpipe import UserError
 from tfpipe.backends.kernels import Kernels
 from tfpipe.models.keras_file import all_layers
+from tfpipe.models.network import Network
 from tfpipe.runs.run import Run
 
 X = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
@@ -110,3 +111,23 @@ def test_batch_norm_stays_frozen_in_a_second_picture_stage(tmp_path):
         norms = [each for each in layers if isinstance(each, keras.layers.BatchNormalization)]
         statistics.append(np.concatenate([w for each in norms for w in each.get_weights()]))
     np.testing.assert_array_equal(*statistics)
+
+
+def test_a_short_float16_run_that_never_updates_is_an_error(train):
+    with pytest.raises(UserError, match="stopped being finite"):
+        train("own_models:dense", steps=3, precision="float16", loss=lambda _, x: x[:, 0] * np.nan)
+
+
+def test_only_known_layers_are_read_in_bfloat16():
+    class Own(keras.layers.Layer):
+        def build(self, shape):
+            self.table = self.add_weight((2, 2), autocast=False)
+
+        def call(self, x):
+            return x
+
+    inputs, exact = keras.Input((2,)), keras.layers.Dense(2)
+    network = Network(keras.Model(inputs, exact(Own()(keras.layers.Dense(2)(inputs)))), [exact])
+    network.configure("bfloat16", Kernels())
+    found = [network.dtypes_read()[id(weight)] for weight in network.model.weights]
+    assert found == ["bfloat16"] + ["float32"] * 4

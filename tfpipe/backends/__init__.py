@@ -28,8 +28,6 @@ def choose(backend: str, strategy: str, precision: str, paths: list[str]) -> "Ba
         )
     if strategy == "tpu" and precision == "float16":
         raise UserError("TPUs compute in bfloat16, not float16. Leave --precision out.")
-    if strategy != "tpu" and found.kind == "TPU":
-        found = accelerators.cpu()
     if (backend := runtime.start_keras(backend)) not in typing.get_args(runtime.BackendName):
         raise UserError(f"Keras runs on {backend}. Set KERAS_BACKEND to tensorflow or jax.")
     hardware = importlib.import_module(f"{__name__}.{backend}.hardware")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import keras
+from keras import ops
 
 from tfpipe.features.base import Feature
 from tfpipe.models import keras_file
@@ -47,8 +48,10 @@ class CustomNetwork(Network):
                 raise UserError(
                     f"{source} must return a model, or its logits, of shape [rows, {width}]."
                 )
-            _check_gives_logits(source, keras.Function(inputs, logits))
-            return in_units(logits, request.heads)
+            zero = _zero_of(inputs)
+            _check_gives_logits(source, inputs, logits, zero)
+            may_leave_some = len(keras.tree.flatten(inputs)) > 1
+            return in_units(logits + zero if may_leave_some else logits, request.heads)
 
         network = cls(*assemble(inputs, outputs))
         _check_opens_again(source, network)
@@ -85,8 +88,15 @@ def assemble(inputs: dict[str, Any], outputs: Callable[[], Any]) -> tuple[keras.
     ]
 
 
-def _check_gives_logits(name: str, model: keras.Function) -> None:
-    last: Any = model
+def _zero_of(inputs: dict[str, Any]) -> Any:
+    """Keras 3.13 refuses a graph with an input that is not read, such as a mask. This reads all."""
+    return sum(ops.sum(ops.zeros_like(each, "float32")) for each in keras.tree.flatten(inputs))
+
+
+def _check_gives_logits(name: str, inputs: dict[str, Any], logits: Any, zero: Any) -> None:
+    others = keras.Function(inputs, zero).operations
+    steps = keras.Function(inputs, [logits, zero]).operations
+    last: Any = next((each for each in reversed(steps) if each not in others), None)
     while isinstance(last, keras.Function | keras.Sequential):
         last = last.operations[-1] if isinstance(last, keras.Function) else last.layers[-1]
     if (

@@ -141,10 +141,15 @@ class Network:
                 self._change(layer, "dtype_policy", _POLICIES[precision])
 
     def dtypes_read(self) -> dict[int, str]:
-        """By a weight's `id`: bfloat16 for the matrices of layers that compute in it."""
+        """By a weight's `id`: bfloat16 for the matrices of layers that compute in it.
+
+        A user's own layer might read its weights in full.
+        """
         return {
             id(weight): "bfloat16"
-            if layer.compute_dtype == "bfloat16" and len(weight.shape) > 1
+            if layer.compute_dtype == "bfloat16"
+            and len(weight.shape) > 1
+            and type(layer).__module__.startswith(("keras.", "keras_hub.", "tfpipe."))
             else weight.dtype
             for layer in all_layers(self.model)
             for weight in _own_weights(layer)

@@ -1,8 +1,10 @@
 """What this machine has, found without TensorFlow or JAX, and without the network."""
 
 import functools
+import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 from contextlib import suppress
@@ -26,6 +28,7 @@ _TPUS = {
     "0x0076": ("TPU7x", 96),
 }
 _AMPERE = 8.0
+_MOST_SLICES = 8
 
 
 @dataclass(frozen=True)
@@ -82,14 +85,18 @@ def _tpu() -> Accelerator | None:
 
 
 def _gpu(visible: str | None) -> Accelerator | None:
-    if visible in ("", "-1") or not (program := shutil.which("nvidia-smi")):
+    # CUDA reads as far as the first entry that is no number or UUID, such as -1.
+    entries = (visible or "").replace(" ", "").split(",")
+    named = tuple(itertools.takewhile(re.compile(r"\d|GPU-|MIG-").match, entries))
+    if (visible is not None and not named) or not (program := shutil.which("nvidia-smi")):
         return None
     if not (cards := _cards(program)):
         return None
-    gpus = tuple(visible.replace(" ", "").split(",")) if visible else tuple(c[1] for c in cards)
+    gpus = named or tuple(c[1] for c in cards)
     # A card is named by its number or the start of its UUID. A slice of one names no card.
     used = [c for c in cards if any(g == c[0] or c[1].startswith(g) for g in gpus)] or cards
     megabytes = min(int(c[2]) if c[2].isdigit() else 8 << 10 for c in used)
+    megabytes //= _MOST_SLICES if gpus[0].startswith("MIG-") else 1
     has_bfloat16 = all(c[3][:1].isdigit() and float(c[3]) >= _AMPERE for c in used)
     return Accelerator("GPU", used[0][4], has_bfloat16, megabytes << 20, gpus)
 

@@ -43,6 +43,8 @@ class Run:
     """The shards' digest."""
     replicas: int | None = None
     """Those that it started on, to which a token budget's batches are fitted."""
+    left_open: list[str] | None = None
+    """The options that were settled from its first devices, and that it keeps on others."""
     units: dict[str, list[float]] | None = None
     """The `scale` and `offset` of each output, as its training rows had them."""
     lineage: dict[str, Any] | None = None
@@ -100,7 +102,10 @@ class Run:
             "format_version": FORMAT_VERSION,
             "spec": self.spec.to_dict(),
             "config": self.recipe.to_dict(),
-            **{name: getattr(self, name) for name in ("model_kind", "data", "replicas", "units")},
+            **{
+                name: getattr(self, name)
+                for name in ("model_kind", "data", "replicas", "left_open", "units")
+            },
             "lineage": vars(learnt) | lineage,
         }
         folders.write(self.path(RUN), storage.to_json(described))

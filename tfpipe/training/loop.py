@@ -174,6 +174,8 @@ class Loop:
         progress, (totals, waited) = self._progress, self.stepper.take_totals()
         seconds = time.perf_counter() - self._clock
         may_overflow = self.backend.precision == "float16" and math.isfinite(totals.weight)
+        if may_overflow and progress.batches == self.ends[-1]:
+            may_overflow = bool(self.stepper.read("applied"))
         if totals.bad_updates or not (math.isfinite(totals.loss) or may_overflow):
             raise UserError(
                 f"The loss or its gradient stopped being finite by update {progress.updates:,}. "

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from tfpipe.training.reporting import Callback
 from tfpipe.training.step import Step
 from tfpipe.training.validation import Validator
 
+_BY_THE_DEVICES = ("epochs", "batch_size", "batch_tokens", "buckets", "learning_rate")
 _FLATTERY_ADVICE = (
     "Take those rows out, or start from a run that has not learnt them. "
     "--eval-split none does not validate, and --eval-split validation does so all the same."
@@ -49,7 +51,11 @@ def train(
 
 def _train(loop: Loop, shards: Shards, callbacks: Sequence[Callback]) -> dict[str, Any]:
     run, backend = loop.run, loop.backend
-    if run.is_finished:
+    if finished := backend.total(run.is_finished):
+        if finished < backend.total(1):
+            raise UserError(
+                f"Only some workers see that {run.folder} is finished. All must share it."
+            )
         print(f"{run.folder} has already finished.", file=sys.stderr)
         return run.metrics()
     unguarded = nullcontext(lambda: None)
@@ -91,6 +97,9 @@ def prepare(
         folders.check_is_empty(output, "the run")
     if existing and existing.lineage is None:
         given = format_1.with_its_defaults(given, existing.recipe)
+    left_open = [name for name in _BY_THE_DEVICES if getattr(given, name) is None]
+    if existing and existing.left_open == left_open:
+        given = replace(given, **{name: getattr(existing.recipe, name) for name in left_open})
     selection = Selection.of(shards, given.train_split, given.fold)
     assembly = Assembly(defaults.without_idle_targets(given), selection)
     tasks = assembly.tasks  # A wrong target is named before a model is looked up.
@@ -115,6 +124,7 @@ def prepare(
         recipe=recipe,
         model_kind=assembly.kind.kind,
         data=selection.manifest.digest(),
+        left_open=left_open,
         units={name: along_outputs(heads, name).tolist() for name in ("scale", "offset")},
         replicas=(existing and recipe.batch_tokens and existing.replicas) or backend.replicas,
     )

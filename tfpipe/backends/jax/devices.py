@@ -37,7 +37,7 @@ def mesh_for(strategy: str, found: Accelerator) -> tuple[Mesh, Accelerator]:
         with suppress(RuntimeError):  # Once JAX has started, its devices are fixed.
             jax.config.update("jax_num_cpu_devices", 2)
     try:
-        if accelerators.find().kind == "CPU" and (kind := jax.default_backend().upper()) != "CPU":
+        if found.kind == "CPU" and (kind := jax.default_backend().upper()) != "CPU":
             found = Accelerator(kind, kind, has_bfloat16=kind == "TPU")  # Unknown to tfpipe.
         devices = jax.devices(found.kind.lower())
     except RuntimeError as error:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
 
 from tfpipe.backends import base
@@ -65,7 +66,10 @@ class Stepper(base.Stepper):
 
     @functools.cached_property
     def _state(self) -> State:
-        first = self.first_state().items()
+        weights = {name: np.asarray(each) for name, each in self._step.weights.items()}
+        if jax.process_count() > 1:  # A layer made before the seed was set differs between hosts.
+            weights = multihost_utils.broadcast_one_to_all(weights)
+        first = (self.first_state() | weights).items()
         return {name: place(self._mesh, each, self.specs[name]) for name, each in first}
 
     def start(self, batch: int) -> None:

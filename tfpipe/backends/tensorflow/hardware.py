@@ -21,6 +21,8 @@ from tfpipe.plumbing.accelerators import Accelerator
 
 
 def start(name: str, precision: str, found: Accelerator, paths: list[str]) -> "Hardware":
+    if found.kind == "TPU" and name != "tpu":  # No other strategy reaches it.
+        found = accelerators.cpu()
     strategies.check(found, paths)
     gpus = tf.config.get_visible_devices("GPU")
     if name == "auto":
