@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the tests, after installing what they need into .venv. Arguments go to pytest.
-# With `-m slow` it runs the few that it otherwise leaves out.
+# With `-m slow` it runs those that compile, which it otherwise leaves out. Most need the extra [jax].
 set -euo pipefail
 cd "$(dirname "$0")/.."
 # Many tests start a process, and each would compile TensorFlow's source again.

@@ -11,6 +11,7 @@ import venv
 from importlib.util import find_spec
 
 import pandas as pd
+import pytest
 import support
 import test_data_specs
 
@@ -21,6 +22,7 @@ print(json.dumps([tfpipe.__file__, {d.name: m.version(d.name) for d in m.distrib
 """
 
 
+@pytest.mark.slow
 def test_the_notebook_makes_a_submission_and_replaces_no_package(tmp_path, tiny_bert):
     clone, data, top = tmp_path / "clone", tmp_path / "data", tmp_path / "environment"
     kept = (

@@ -17,15 +17,15 @@ from tfpipe.plumbing.importing import Functions
 from tfpipe.recipe import Recipe
 from tfpipe.training import session
 
+READS = ("ReadVariableOp", "ResourceGather")
 OPTIONS = {"target": "rich,tone,amount,marks", "weight": "w", "inputs": "text,price,lang"}
 OPTIONS |= {"batch_size": 8, "buckets": 2, "accumulate": 3, "epochs": 2, "ramp_epochs": 1}
 OPTIONS |= {"dropout": 0, "learning_rate": 1e-3, "clip_norm": 0.05, "precision": "float32"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(runtime.has_tpu_wheel(), reason="the TPU wheel has no XLA for the CPU")
-@pytest.mark.parametrize(
-    ("strategy", "accumulate"), [("single", 1), pytest.param("mirrored", 3, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("strategy", "accumulate"), [("single", 1), ("mirrored", 3)])
 def test_the_step_that_xla_compiles_equals_the_uncompiled(
     rich, tiny_bert, tmp_path, monkeypatch, strategy, accumulate
 ):
@@ -37,6 +37,9 @@ def test_the_step_that_xla_compiles_equals_the_uncompiled(
     found = tfpipe.train(rich / "shards", tmp_path / "compiled", **options)
     assert len(pieces) >= 4  # Two shapes, the update and validation.
     assert all(each._jit_compile and each.experimental_get_tracing_count() for each in pieces)
+    graphs = [trace.graph for each in pieces for trace in each._list_all_concrete_functions()]
+    reads = [op for graph in graphs for op in graph.get_operations() if op.type in READS]
+    assert {op.get_attr("dtype") for op in reads} == {tf.float32}  # A GPU holds no int32 variable.
     np.testing.assert_allclose(
         *(support.weights_of(tmp_path / name) for name in ("compiled", "plain")), atol=1e-5
     )

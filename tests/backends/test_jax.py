@@ -16,7 +16,7 @@ import support
 import tfpipe
 from tfpipe.plumbing import launcher
 
-pytestmark = pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("jax"), reason="needs [jax]")]
 
 EXACT = {"precision": "float32"}
 ALIKE = {"dropout": 0, "accumulate": 2, "batch_size": 16, "clip_norm": 0.05, **EXACT}
@@ -82,10 +82,7 @@ def custom_job(request, folder):
     return folder / "shards", options | {"model": str(folder / "first")}, keras_weights
 
 
-@pytest.mark.parametrize(
-    "job",
-    [*(pytest.param(job, marks=pytest.mark.slow) for job in (text_job, picture_job)), custom_job],
-)
+@pytest.mark.parametrize("job", [text_job, picture_job, custom_job])
 def test_jax_reaches_tensorflows_weights_and_each_opens_the_others_run(request, tmp_path, job):
     shards, options, weights_of = job(request, tmp_path)
     options |= ALIKE
@@ -114,7 +111,6 @@ def test_jax_reaches_tensorflows_weights_and_each_opens_the_others_run(request, 
     np.testing.assert_allclose(ours, predicted, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.slow
 def test_each_back_end_exports_the_others_run(reviews, trained, tmp_path):
     pytest.importorskip("tensorflow_text")
     import keras
@@ -143,7 +139,6 @@ def test_each_back_end_exports_the_others_run(reviews, trained, tmp_path):
         assert written.read_bytes() == (run / "model" / "model.safetensors").read_bytes()
 
 
-@pytest.mark.slow
 def test_a_killed_run_resumes_exactly_or_on_other_devices(reviews, tiny_bert, tmp_path):
     options = {"model": tiny_bert, "target": "toxic", "batch_size": 16, "buckets": 1, **EXACT}
     options |= {"epochs": 12, "accumulate": 2, "checkpoint_steps": 4, "eval_split": "none"}
@@ -171,7 +166,6 @@ def test_a_killed_run_resumes_exactly_or_on_other_devices(reviews, tiny_bert, tm
     assert (found["examples"], "TensorFlow" in found["hardware"]) == (12 * 203, True)
 
 
-@pytest.mark.slow
 def test_a_second_fold_compiles_nothing(rich, tiny_bert, tmp_path):
     """Each fold has its own class rates, target units, scale of columns, schedule and seed."""
     options = {"model": tiny_bert, "target": "rich,price", "inputs": "text,amount", "buckets": 1}

@@ -38,6 +38,8 @@ def test_every_step_traces_statically_under_tpu_strategy(reviews, rich, tmp_path
         program, hosts, tmp_path / "run", *(part for job in jobs for part in job)
     )
     assert len(report) == len(jobs)
+    if runtime.has_tpu_wheel() and hosts == 1:
+        assert all(step["clusters"] == step["shapes"] for step in report[jobs[1][1]].values())
     for steps in report.values():
         assert steps["training"]["summed"] == ["bfloat16"]
         for step in steps.values():

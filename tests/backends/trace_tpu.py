@@ -94,11 +94,12 @@ def operations_in(graph):
             yield from operations_in(each)
 
 
-def summarize(function, shapes, registry):
+def summarize(function, shapes, registry, rewrites):
     operations = list(operations_in(function.graph))
     replicated = [op for op in operations if "_tpu_replicate" in op.node_def.attr]
     return {
         "shapes": shapes,
+        "clusters": clusters_in(function) if rewrites else None,
         "programs": sum(op.type == "TPUReplicateMetadata" for op in operations),
         "outside_the_loop": [op.type for op in function.graph.get_operations()],
         "summed": sorted(
@@ -117,6 +118,12 @@ def summarize(function, shapes, registry):
         if registry
         else None,
     }
+
+
+def clusters_in(function):
+    """Those that the first half of TensorFlow's own rewrite for a TPU makes of it."""
+    passes = "tf-replicated-clustering-bridge-v2"
+    return tf.mlir.experimental.convert_function(function, passes).count("tf_device.cluster_func")
 
 
 def first_batches(feed, hardware):
@@ -150,9 +157,12 @@ def main():
         recipe = build(Recipe, gather_options(None, options, functions := Functions())[0], "")
         loop = session.prepare(Shards.open(shards), output, recipe, hardware, functions)
         loop.stepper.start(0)
+        rewrites = bool(registry) and (hosts, number) == ("1", 1)
         kept += [loop, first_batches(loop.feed, hardware)]
         shapes = len(loop.feed.shapes) + (recipe.accumulate > 1)
-        report[model] = {"training": summarize(loop.stepper.traced_steps, shapes, registry)}
+        report[model] = {
+            "training": summarize(loop.stepper.traced_steps, shapes, registry, rewrites)
+        }
         everything = Selection.of(Shards.open(shards), "train")
         predictor = Pass(loop.run, loop.network, hardware, everything)
         for name, each in (("evaluation", loop.validate.outputs), ("prediction", predictor)):
@@ -161,7 +171,7 @@ def main():
                 batches, tf.TensorSpec([None], "int32")
             )
             shapes = len(set(itertools.islice(each.feed.buckets(0), each.feed.steps_in(0))))
-            report[model][name] = summarize(traced, shapes, registry)
+            report[model][name] = summarize(traced, shapes, registry, rewrites)
     print(json.dumps(report), flush=True)
     os._exit(0)  # TensorFlow 2.19 takes up to a minute to free each stand-in core's iterator.
 

@@ -41,7 +41,7 @@ class Stepper(base.Stepper):
             self._facts = {name: tf.Variable(each) for name, each in facts.items()}
             self._totals = _local_variable(tf.zeros([len(Totals._fields)]))
         self._waits: list[tf.Tensor] = []
-        self.traced_learn = tf.function(self._learn, autograph=False)
+        self._traced_learn = tf.function(self._learn, autograph=False)
         self._traced_flush = tf.function(self._flush, autograph=False)
 
     def start(self, batch: int) -> None:
@@ -52,7 +52,7 @@ class Stepper(base.Stepper):
             self._facts[name].assign(values)
 
     def learn(self) -> None:
-        self._waits.append(self.traced_learn(self._batches))
+        self._waits.append(self._traced_learn(self._batches))
 
     def flush(self) -> None:
         self._traced_flush()
@@ -88,16 +88,22 @@ class Stepper(base.Stepper):
             if shape is None:  # Or a CPU, busy with the step, might read the clock only after it.
                 with tf.control_dependencies([waited]):
                     batch = tf.nest.map_structure(tf.identity, batch)
-            self._store(*self._step.learn(self._shared | self._sums, self._facts, batch))
+            self._store(*self._step.learn(*self._given(), batch))
 
         with forgetting_gradients():
             self._strategy.run(on_replica, (batch,))
         return waited
 
     def _flush(self) -> None:
-        self._strategy.run(
-            lambda: self._store(*self._step.flush(self._shared | self._sums, self._facts))
+        self._strategy.run(lambda: self._store(*self._step.flush(*self._given())))
+
+    def _given(self) -> tuple[State, State]:
+        """State and facts. An int32 variable lies on the host, out of reach of XLA on a GPU."""
+        state, facts = (
+            {name: tf.identity(v) if v.dtype == tf.int32 else v for name, v in variables.items()}
+            for variables in (self._shared | self._sums, self._facts)
         )
+        return state, facts
 
     def _store(self, state: State, totals: Totals) -> None:
         for name, variable in self._shared.items():
