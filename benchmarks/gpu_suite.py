@@ -100,7 +100,7 @@ def time_tfpipe(size):
     backend = backends.choose("jax", "single", "bfloat16", [])
 
     from tfpipe.features.label import Label
-    from tfpipe.models.text import bert_family
+    from tfpipe.models.text import checkpoint
     from tfpipe.models.text.encoder import TextClassifier
     from tfpipe.models.text.network import TextNetwork
     from tfpipe.recipe import Recipe
@@ -112,14 +112,14 @@ def time_tfpipe(size):
         config_of(size),
     )
     with backend.scope(), tempfile.TemporaryDirectory() as folder:
-        blank = TextClassifier(vars(bert_family.architecture_of(config, 2)))
-        weights = bert_family.extract(blank, bert_family.FAMILIES["xlm-roberta"])
+        blank = TextClassifier(vars(checkpoint.architecture_of(config, 2)))
+        weights = checkpoint.extract(blank, checkpoint.family_of(config))
         rng = np.random.default_rng(0)
         weights = {
             name: np.float32(rng.normal("Norm.weight" in name, 0.02, each.shape))
             for name, each in weights.items()
         }
-        bert_family.write_checkpoint(folder, config, weights)
+        checkpoint.write_checkpoint(folder, config, weights)
         network = TextNetwork(folder, [task.head()])
     backend, batches = network.run_on(backend), bucketed(size)
     recipe = Recipe(model="", target=("toxic",), target_weights=(1.0,))

@@ -25,8 +25,9 @@ CHARACTERS = {"kind": "text", "tokenizer": "characters"}
 
 
 def write_tiny_model(folder, model_type="bert"):
-    from tfpipe.models.text import bert_family
+    from tfpipe.models.text import checkpoint
     from tfpipe.models.text.encoder import TextClassifier
+    from tfpipe.models.text.families import FAMILIES
 
     folder.mkdir(exist_ok=True)
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *CALM, *RUDE, "unused", "##s"]
@@ -39,12 +40,12 @@ def write_tiny_model(folder, model_type="bert"):
         "intermediate_size": 32,
         "max_position_embeddings": 64,
     }
-    family = bert_family.FAMILIES[model_type]
-    model = TextClassifier(dataclasses.asdict(bert_family.architecture_of(config, 2)))
+    family = FAMILIES[model_type]
+    model = TextClassifier(dataclasses.asdict(checkpoint.architecture_of(config, 2)))
     rng = np.random.default_rng(0)
     for weight in model.weights:
         weight.assign(rng.normal("scale" in weight.name, 0.15, weight.shape).astype("float32"))
-    bert_family.write_checkpoint(str(folder), config, bert_family.extract(model, family))
+    checkpoint.write_checkpoint(str(folder), config, checkpoint.extract(model, family))
     if model_type == "bert":
         (folder / "vocab.txt").write_text("\n".join(words) + "\n")
     return str(folder)

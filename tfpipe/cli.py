@@ -35,6 +35,10 @@ def _conversion_options(parser: Parser) -> None:
 def _model_options(parser: Parser, runs_it: bool = True) -> None:
     parser.add_argument("--import", metavar="MODULE", help="defines the model's custom layers")
     if runs_it:
+        parser.add_argument("--run-weights", metavar="2,1", help="of each run in the average")
+        parser.add_argument(
+            "--tta", metavar="A,B", help="average over pictures' flip, flip_vertical and rotate"
+        )
         parser.add_argument("--backend", help="auto, tensorflow or jax")
         parser.add_argument("--strategy", help="auto, tpu, mirrored, multi-worker or single")
         parser.add_argument("--precision", help="auto, float32, bfloat16 or float16")
@@ -207,12 +211,13 @@ def _predict(parser: Parser) -> Action:
     """write predictions for shards, a table or a folder of pictures"""
     parser.add_argument("runs", nargs="+", metavar="RUN", help="several are averaged")
     parser.add_argument("data", metavar="INPUT")
-    _output(parser, "OUT.csv", "file for the predictions")
+    _output(parser, "OUT", "file for the predictions: CSV, or Parquet if it ends in .parquet")
     parser.add_argument(
         "--split", metavar="NAME", help="of the shards, or whose options a table takes"
     )
     parser.add_argument("--columns", nargs="+", metavar="NAME", help="the columns to write")
     parser.add_argument("--out-of-fold", action="store_true", help="each run predicts its own fold")
+    parser.add_argument("--embeddings", action="store_true", help="add what the model's head reads")
     parser.add_argument("--data-dir", metavar="DIR", help="where a table's picture paths start")
     _model_options(parser)
 
@@ -228,7 +233,7 @@ def _predict(parser: Parser) -> Action:
 def _export(parser: Parser) -> Action:
     """write a run's model for use elsewhere"""
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("--format", required=True, help="saved-model, keras or transformers")
+    parser.add_argument("--format", required=True, help="saved-model, onnx, keras or transformers")
     _output(parser, "DIR", "a new or empty folder")
     _model_options(parser, runs_it=False)
     return lambda **options: tfpipe.export(**options)
@@ -284,7 +289,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 options["shards"], options.get("output"), options.get("config"), given, Functions()
             )
             return launcher.launch(arguments, workers)
-        if options.get("format") == "saved-model":
+        if options.get("format") in runtime.MADE_BY_TENSORFLOW:
             runtime.start_keras("tensorflow")
         if module := options.pop("import", None):
             _import(module, options)

@@ -78,7 +78,8 @@ class Recipe:
     ramp_epochs: int = _option(0, "epochs over which shares move from natural to balanced")
     augment: tuple[str, ...] = _option(
         (),
-        "crop, flip, flip_vertical, rotate, a function, or none (default: crop, if there is one)",
+        "crop, resized_crop, flip, flip_vertical, rotate, color_jitter, a function, or none "
+        "(default: crop, if there is one)",
     )
 
     learning_rate: float | None = _option(None, "at its peak (default: by the model and the batch)")

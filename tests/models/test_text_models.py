@@ -5,7 +5,7 @@ import tensorflow as tf
 from tfpipe.backends.kernels import Kernels
 from tfpipe.backends.tensorflow.kernels import UncompiledKernels
 from tfpipe.models.network import TokenUsage
-from tfpipe.models.text import bert_family
+from tfpipe.models.text import checkpoint
 from tfpipe.models.text.network import TextNetwork
 from tfpipe.recipe import Recipe
 from tfpipe.tasks.base import Head
@@ -68,7 +68,7 @@ def test_gradients_equal_pytorchs(tiny_bert, is_static, recompute):
         loss = tf.reduce_sum(model(tf.nest.map_structure(tf.constant, batch), training=True) ** 2)
     for weight, gradient in zip(model.weights, tape.gradient(loss, model.weights), strict=True):
         weight.assign(tf.convert_to_tensor(gradient))
-    found = bert_family.extract(model, bert_family.FAMILIES["bert"])
+    found = checkpoint.extract(model, checkpoint.FAMILIES["bert"])
     for name, parameter in reference.named_parameters():
         np.testing.assert_allclose(found[name], parameter.grad, atol=2e-5, err_msg=name)
 

@@ -3,8 +3,9 @@ import pytest
 import support
 
 from tfpipe.features.image import Image
-from tfpipe.models import hub, vision
+from tfpipe.models import vision
 from tfpipe.models.network import Request
+from tfpipe.plumbing import hub
 from tfpipe.tasks.base import Head
 
 torch = pytest.importorskip("torch")

@@ -1,6 +1,7 @@
 """What a back end supplies: devices, gradients, the all-reduce and compilation."""
 
 import itertools
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,9 @@ if TYPE_CHECKING:  # The step needs no TensorFlow, but the loader does.
     from tfpipe.backends.feed import Feed
 
 T = TypeVar("T")
+
+TRACING = threading.RLock()
+"""A model is traced by one thread at a time, since tracing changes its layers."""
 
 State = dict[str, Any]
 """Tensors by name."""
@@ -151,6 +155,10 @@ class Backend(ABC):
     @abstractmethod
     def forward(self, model: Callable, weights: list, feed: "Feed") -> Callable[[], Iterator]:
         """Each call of the result gives an epoch's `outputs_and_rows`, in NumPy blocks."""
+
+    @abstractmethod
+    def function(self, model: Callable, weights: list) -> Callable[[Any], np.ndarray]:
+        """For single batches of arrays, on the first device."""
 
     @abstractmethod
     def profiling(self, folder: str) -> AbstractContextManager:

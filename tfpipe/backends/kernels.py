@@ -17,8 +17,8 @@ class Padded:
         self.rows, self.width = ops.shape(mask)
         self.heads, self.size = heads, size
 
-    def flatten(self, ids: Any) -> Any:
-        return ops.reshape(ids, (-1,))
+    def flatten(self, by_row: Any) -> Any:
+        return ops.reshape(by_row, (-1, *by_row.shape[2:]))
 
     def split_heads(self, qkv: Any) -> list[Any]:
         qkv = ops.reshape(qkv, (self.rows, self.width, 3, self.heads, self.size))
@@ -59,23 +59,28 @@ class _GivenSeed(keras.random.SeedGenerator):
 class Kernels:
     layout: type[Padded] = Padded
 
+    def for_prediction(self) -> "Kernels":
+        """Those that need keep nothing for a gradient."""
+        return self
+
     def lookup(self, table: Any, ids: Any) -> Any:
         return ops.take(table, ids, axis=0)
 
     def dense(self, x: Any, kernel: Any, bias: Any) -> Any:
-        return ops.matmul(x, kernel) + bias
+        """The bias may be None, as may a norm's."""
+        return ops.matmul(x, kernel) if bias is None else ops.matmul(x, kernel) + bias
 
-    def scores(self, query: Any, key: Any) -> Any:
-        return ops.matmul(query, ops.swapaxes(key, 2, 3))
+    def scores(self, query: Any, key: Any, scale: float, bias: Any) -> Any:
+        return ops.matmul(query * scale, ops.swapaxes(key, -1, -2)) + bias
 
-    def gelu_between(self, w: dict[str, Any], training: bool) -> tuple[Callable, dict[str, Any]]:
+    def gelu_between(self, w: dict[str, Any]) -> tuple[Callable, dict[str, Any]]:
         """GELU between the `inner` and `outer` layers of `w`, and the weights to use with it."""
         return lambda x: ops.gelu(x, approximate=False), w
 
     def layer_norm(self, x: Any, scale: Any, bias: Any, epsilon: float) -> Any:
         """Of `[tokens, width]`, computed in float32."""
         unit, _ = standardized(ops.cast(x, "float32"), epsilon)
-        return ops.cast(unit * scale + bias, x.dtype)
+        return ops.cast(unit * scale if bias is None else unit * scale + bias, x.dtype)
 
     def dropout(self, x: Any, rate: float, seed: Any) -> Any:
         return keras.random.dropout(x, rate, seed=_GivenSeed(seed))

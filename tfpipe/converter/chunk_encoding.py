@@ -75,6 +75,50 @@ def read_keys(work: str, number: int) -> pa.Table:
     return _open_keys(work, number).read_all().replace_schema_metadata()
 
 
+@dataclass(frozen=True)
+class Features:
+    """A chunk's, encoded."""
+
+    columns: dict[str, Column]
+    encoded: dict[str, Encoded]
+    problems: dict[int, str]
+    """By row. All of `columns` add to it."""
+    doubts: dict[str, tuple[list[str], bool]]
+
+    @classmethod
+    def of(cls, chunk: Chunk, places: Places, is_lenient: bool = False) -> Self:
+        """With `is_lenient`, a bad label is only noted, since it may be a placeholder."""
+        block, problems = chunk.block, dict[int, str]()
+        columns = {
+            name: Column(
+                name,
+                cells,
+                problems,
+                is_text=block.is_text,
+                decimal=chunk.source.decimal,
+                class_names=block.class_names.get(name, ()),
+            )
+            for name, cells in block.columns.items()
+        }
+        encoded, doubts = {}, {}
+        for feature in chunk.features if len(block.numbers) else []:
+            is_doubted = is_lenient and feature.role == "class"
+            noted = {} if is_doubted else problems
+            own = [replace(columns[name], problems=noted) for name in feature.columns]
+            if feature.role in ("content", "class"):
+                _reject_absent(own, block)
+            encoded[feature.name] = feature.encode(own, places)
+            if is_doubted:
+                doubts[feature.name] = _some_cells(own), not noted
+        return cls(columns, encoded, problems, doubts)
+
+    @property
+    def fields(self) -> dict[str, pa.Array]:
+        return {
+            name: cells for each in self.encoded.values() for name, cells in each.fields.items()
+        }
+
+
 def encode_chunk(
     number: int,
     chunk: Chunk,
@@ -84,37 +128,16 @@ def encode_chunk(
     in_place: bool,
     is_lenient: bool,
 ) -> Summary:
-    """With `is_lenient`, a bad label is only noted, since it may be a placeholder."""
     block = chunk.block
     rows = len(block.numbers)
-    problems: dict[int, str] = {}
-    columns = {
-        name: Column(
-            name,
-            cells,
-            problems,
-            is_text=block.is_text,
-            decimal=chunk.source.decimal,
-            class_names=block.class_names.get(name, ()),
-        )
-        for name, cells in block.columns.items()
-    }
-    encoded, doubts = {}, {}
     try:
-        for feature in chunk.features if rows else []:
-            is_doubted = is_lenient and feature.role == "class"
-            noted = {} if is_doubted else problems
-            own = [replace(columns[name], problems=noted) for name in feature.columns]
-            if feature.role in ("content", "class"):
-                _reject_absent(own, block)
-            encoded[feature.name] = feature.encode(own, places)
-            if is_doubted:
-                doubts[feature.name] = _some_cells(own), not noted
+        features = Features.of(chunk, places, is_lenient)
+        columns, encoded, problems = features.columns, features.encoded, features.problems
         keys = _keys(encoded, rows) | _partition_keys(spec, chunk, columns)
     except UserError as error:
         raise UserError(f"{chunk.origin}: {error}") from None
     kept = np.delete(np.arange(rows), list(problems))
-    fields = {name: cells for each in encoded.values() for name, cells in each.fields.items()}
+    fields = features.fields
     keys["order"] = hashing.scramble(chunk.first + 1 + np.arange(rows), spec.seed)
     table = pa.table(keys).take(kept)
 
@@ -124,7 +147,7 @@ def encode_chunk(
         table = table.append_column("start", [block.extents[kept, 0]])
         table = table.append_column("size", [block.extents[kept, 1].astype(np.int32)])
         table = table.append_column("check", [block.extents[kept, 2].astype(np.int32)])
-    empty = block.empty | _rows_without_values(chunk, list(problems))
+    empty = block.empty | rows_without_values(chunk, list(problems))
     reasons = block.unreadable | {int(block.numbers[row]): why for row, why in problems.items()}
     summary = Summary(
         number=number,
@@ -142,7 +165,7 @@ def encode_chunk(
             if spec.features[name].has_length
         },
         is_verbatim=in_place and not reasons and _is_verbatim(chunk, fields),
-        doubts=doubts,
+        doubts=features.doubts,
         class_names={
             each.name: list(names)
             for each in chunk.features
@@ -178,7 +201,7 @@ def _reject_absent(columns: list[Column], block: Block) -> None:
             )
 
 
-def _rows_without_values(chunk: Chunk, rejected: list[int]) -> set[int]:
+def rows_without_values(chunk: Chunk, rejected: list[int]) -> set[int]:
     """Where empty rows are kept, one that a feature cannot take is a gap, not an error."""
     block, rows = chunk.block, rejected if chunk.source.keep_empty_rows else []
     return {

@@ -1,19 +1,18 @@
 """A SavedModel from raw inputs to predictions."""
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from tfpipe.exports.serving import plain_name, predictions_by_target, spec_of_column
 from tfpipe.features.base import Feature
 from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
 from tfpipe.features.tokens import Tokens
 from tfpipe.models.network import Network
 from tfpipe.runs.run import Run
-from tfpipe.tasks import with_places
 from tfpipe.tokenizer.bundle import read_bundle
 
 
@@ -27,10 +26,10 @@ def write(run: Run, folder: str) -> None:
 
     def serve(*columns: tf.Tensor) -> Any:
         given = iter(columns)
-        outputs = network(
-            {name: read(*(next(given) for _ in specs)) for name, (specs, read) in inlets.items()}
-        )
-        found = {task.name: task.activate(outputs[:, place]) for task, place in with_places(tasks)}
+        features = {
+            name: read(*(next(given) for _ in specs)) for name, (specs, read) in inlets.items()
+        }
+        found = predictions_by_target(run, network, features)
         return found if len(tasks) > 1 else found[tasks[0].name]
 
     def named(*columns: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -49,7 +48,7 @@ def _inlet(run: Run, network: Network, feature: Feature) -> tuple[list[tf.Tensor
     """What a caller passes for a feature, and the function that makes the model's input of it."""
 
     def spec(shape: Any, dtype: Any, name: str = feature.name) -> tf.TensorSpec:
-        return tf.TensorSpec(shape, dtype, re.sub(r"\W", "_", name, flags=re.ASCII))
+        return tf.TensorSpec(shape, dtype, plain_name(name))
 
     if isinstance(feature, Text) and feature.stored_in:
         from tfpipe.exports.graph_tokenizer import GraphTokenizer
@@ -63,5 +62,4 @@ def _inlet(run: Run, network: Network, feature: Feature) -> tuple[list[tf.Tensor
         return [spec([None, None, None, feature.channels], tf.uint8)], fit_all
     if isinstance(feature, Tokens):
         return [spec([None, None], tf.int32)], feature.with_mask
-    tensor = getattr(network.model, "side", network.model).input[feature.name]
-    return [spec(tensor.shape, tensor.dtype)], tf.identity
+    return [spec_of_column(network, feature)], tf.identity

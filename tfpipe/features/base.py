@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 
+Cropping = Literal["crop", "resized_crop"] | None
+"""How pictures are cut at random."""
+
 NO_VALUE = "(none)"
 """The stratum of rows without one."""
 
@@ -54,7 +57,7 @@ class Decoding:
     width: "tf.Tensor"
     seeds: "tf.Tensor"
     """`[rows, 2]`, for stateless random ops."""
-    random_crop: bool
+    cropping: Cropping = None
 
 
 @dataclass(frozen=True, kw_only=True)

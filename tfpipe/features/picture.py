@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tfpipe.features import keys
-from tfpipe.features.base import Decoding, Encoded, Feature, Places
+from tfpipe.features.base import Cropping, Decoding, Encoded, Feature, Places
 from tfpipe.features.cells import Column
 from tfpipe.features.files import Unusable, read_each
 from tfpipe.plumbing import ragged
@@ -15,6 +15,9 @@ from tfpipe.plumbing.errors import UserError, require_extra
 
 MAX_PIXELS = 100_000_000
 DEFAULT_SIZE = (224, 224)
+
+# ImageNet's 8% suits long training from nothing. In a few epochs it would only lose the subject.
+_LEAST_AREA, _MOST_STRETCH = 0.35, 4 / 3
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,7 @@ class Picture(Feature):
                 content == b"",
                 lambda: tf.zeros(self.shape, tf.uint8),
                 lambda: self.fit(
-                    _upright(self.to_pixels(content), orientation),
-                    seed if batch.random_crop else None,
+                    _upright(self.to_pixels(content), orientation), batch.cropping, seed
                 ),
             )
 
@@ -120,15 +122,17 @@ class Picture(Feature):
         pictures = tf.map_fn(decode_one, rows, parallel_iterations=2, fn_output_signature=signature)
         return {self.name: pictures}
 
-    def fit(self, pixels: Any, seed: Any = None) -> Any:
-        """Resizes and crops one picture: at a random place if there is a seed, else centred."""
+    def fit(self, pixels: Any, cropping: Cropping = None, seed: Any = None) -> Any:
+        """Resizes and crops one picture, at its centre unless `cropping` says otherwise."""
         import tensorflow as tf
 
+        if cropping == "resized_crop":
+            return tf.ensure_shape(_resize(_random_part(pixels, seed), self.shape[:2]), self.shape)
         if self.size:
             pixels = _resize(pixels, self.size)
         if self.crop:
             spare = tf.shape(pixels)[:2] - self.crop
-            if seed is None:
+            if not cropping:
                 corner = tf.maximum(spare, 0) // 2
             else:
                 draws = tf.random.stateless_uniform([2], seed, 0, 1 << 30, tf.int32)
@@ -136,6 +140,18 @@ class Picture(Feature):
             pixels = pixels[corner[0] :, corner[1] :][: self.crop[0], : self.crop[1]]
             pixels = tf.image.resize_with_crop_or_pad(pixels, *self.crop)
         return tf.ensure_shape(pixels, self.shape)
+
+
+def _random_part(pixels: Any, seed: Any) -> Any:
+    """Its shape is near the whole picture's, so it is stretched about as much as that would be."""
+    import tensorflow as tf
+
+    draws, whole = tf.random.stateless_uniform([4], seed), tf.cast(tf.shape(pixels)[:2], tf.float32)
+    area, stretch = _LEAST_AREA + (1 - _LEAST_AREA) * draws[0], _MOST_STRETCH ** (2 * draws[1] - 1)
+    sides = tf.clip_by_value(tf.round(whole * tf.sqrt(area * stretch ** [1.0, -1.0])), 1, whole)
+    start = tf.minimum(tf.floor(draws[2:] * (whole - sides + 1)), whole - sides)
+    start, sides = tf.cast(start, tf.int32), tf.cast(sides, tf.int32)
+    return pixels[start[0] : start[0] + sides[0], start[1] : start[1] + sides[1]]
 
 
 def _upright(pixels: Any, orientation: Any) -> Any:

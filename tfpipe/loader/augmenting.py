@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
+from tfpipe.features.base import Cropping
 from tfpipe.features.picture import Picture
 from tfpipe.plumbing.errors import UserError, check_choice
 
 Change = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 Augment = bool | str | Change | Sequence[str | Change] | None
 
-_CROP = "crop"
+_CROP, _RESIZED_CROP = "crop", "resized_crop"
+_JITTER = 0.3
+_GREY = (0.299, 0.587, 0.114)
 
 
 def _rotate(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
@@ -20,16 +24,29 @@ def _rotate(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     return tf.image.rot90(image, tf.random.stateless_uniform([], seed, 0, 4, tf.int32))
 
 
+def _jitter(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """Scales saturation, contrast and brightness. The hue stays, since it often tells the class."""
+    saturation, contrast, brightness = tf.unstack(
+        tf.random.stateless_uniform([3], seed, 1 - _JITTER, 1 + _JITTER)
+    )
+    x, channels = tf.cast(image, tf.float32), image.shape[-1]
+    grey = tf.tensordot(x, _GREY if channels == 3 else [1 / channels] * channels, 1)[..., None]
+    from_grey = grey * (1 - saturation) * contrast + tf.reduce_mean(grey) * (1 - contrast)
+    x = x * (saturation * contrast * brightness) + (from_grey * brightness + 0.5)
+    return tf.cast(tf.clip_by_value(x, 0, 255), tf.uint8)
+
+
 _CHANGES: dict[str, Change] = {
     "flip": tf.image.stateless_random_flip_left_right,
     "flip_vertical": tf.image.stateless_random_flip_up_down,
     "rotate": _rotate,
+    "color_jitter": _jitter,
 }
 
 
 @dataclass(frozen=True)
 class Augmenter:
-    random_crop: bool
+    cropping: Cropping
     changes: list[Change]
 
     def __call__(self, images: tf.Tensor, seeds: tf.Tensor) -> tf.Tensor:
@@ -65,7 +82,9 @@ def make_augmenter(augment: Augment, pictures: list[Picture]) -> Augmenter:
     for step in steps:
         if not isinstance(step, str):
             changes.append(tf.function(step))  # So that it may branch on tensors.
-        elif step != _CROP:
-            check_choice("augmentation", step, [_CROP, *_CHANGES])
+        elif step not in (_CROP, _RESIZED_CROP):
+            check_choice("augmentation", step, [_CROP, _RESIZED_CROP, *_CHANGES])
             changes.append(_CHANGES[step])
-    return Augmenter(_CROP in steps, changes)
+    # A resized crop already lies anywhere.
+    cropping: Any = next((name for name in (_RESIZED_CROP, _CROP) if name in steps), None)
+    return Augmenter(cropping, changes)

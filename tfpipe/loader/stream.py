@@ -160,7 +160,7 @@ class Stream:
             if name in self.outputs and name not in parsed:
                 parsed[name] = take([0, *strata], cells + 1)
         seeds = tf.stack([tf.ones_like(draws) * self.plan.randomness.key(6), draws], axis=1)
-        decoding = Decoding(parsed, row_ids >= 0, batch.width, seeds, self.augmenter.random_crop)
+        decoding = Decoding(parsed, row_ids >= 0, batch.width, seeds, self.augmenter.cropping)
 
         decoded = {"row_id": row_ids, "sample_weight": tf.cast(decoding.is_real, tf.float32)}
         if self.gives_cells:

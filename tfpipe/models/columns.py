@@ -47,6 +47,9 @@ class Corrected(keras.Model):
 
     def call(self, inputs: dict[str, Any], training: bool = False) -> Any:
         outputs = ops.cast(self.main(inputs[self.feature], training=training), "float32")
+        return self.correct(outputs, inputs, training)
+
+    def correct(self, outputs: Any, inputs: dict[str, Any], training: bool = False) -> Any:
         given = {name: inputs.get(name) for name in self.side.input} | {_OUTPUTS: outputs}
         with keras_file.quiet_about_names():
             return outputs + self.side(given, training=training)
@@ -70,6 +73,14 @@ class BesideColumns(Network):
     def model_input(self, features: dict[str, Any]) -> Any:
         own = {self._feature: features[self._feature]}
         return features | {self._feature: self._main.model_input(own)}
+
+    def outputs_and_embeddings(self, features: dict[str, Any]) -> tuple[Any, Any]:
+        own = {self._feature: features[self._feature]}
+        outputs, embeddings = self._main.outputs_and_embeddings(own)
+        return self.model.correct(outputs, features), embeddings
+
+    def hold_weights(self) -> None:
+        self._main.hold_weights()
 
     def configure(self, precision: str, kernels: Kernels) -> None:
         self._main.configure(precision, kernels)

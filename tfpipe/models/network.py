@@ -1,5 +1,6 @@
 """The one interface of models: how each is chosen, built, tuned, stored and opened again."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -124,6 +125,29 @@ class Network:
     def __call__(self, features: dict[str, Any], training: bool = False) -> Any:
         """Float32 outputs for a batch of its features, by name."""
         return ops.cast(self.model(self.model_input(features), training=training), "float32")
+
+    def outputs_and_embeddings(self, features: dict[str, Any]) -> tuple[Any, Any]:
+        """An embedding is what the head reads. Here that is the last dense layer to run."""
+        read: list[Any] = []
+
+        def noting(call: Callable, inputs: Any, **keywords: Any) -> Any:
+            read.extend([inputs] * (len(inputs.shape) == 2))
+            return call(inputs, **keywords)
+
+        layers = [each for each in all_layers(self.model) if isinstance(each, keras.layers.Dense)]
+        for layer in layers:
+            layer.call = functools.partial(noting, layer.call)
+        try:
+            outputs = self(features)
+        finally:
+            for layer in layers:
+                del layer.call
+        if not read:
+            raise UserError("This model has no embeddings, since it does not end in a Dense layer.")
+        return outputs, ops.cast(read[-1], "float32")
+
+    def hold_weights(self) -> None:
+        """They will not change again, which may spare each batch some work."""
 
     def model_input(self, features: dict[str, Any]) -> Any:
         """A model of one feature may take that as it is."""

@@ -8,10 +8,12 @@ import numpy as np
 
 from tfpipe.features.base import Feature
 from tfpipe.features.picture import Picture
-from tfpipe.models import hub, keras_file
+from tfpipe.models import keras_file
 from tfpipe.models.keras_file import all_layers
 from tfpipe.models.network import Network, Request, in_units, only_input
-from tfpipe.models.text.bert_family import FAMILIES
+from tfpipe.models.patches import PatchTokens, stretched
+from tfpipe.models.text.families import FAMILIES
+from tfpipe.plumbing import hub
 from tfpipe.plumbing.errors import UserError, listing, require_extra
 from tfpipe.tasks.base import Head, along_outputs
 
@@ -32,7 +34,7 @@ class ImageNetwork(Network):
     @classmethod
     def choose_inputs(cls, source: str, features: list[Feature], are_named: bool) -> list[Feature]:
         if not (fitting := [each for each in features if isinstance(each, Picture)]):
-            kind = hub.read_json(hub.need_file(source, hub.CONFIG)).get("model_type")
+            kind = hub.config_of(source).get("model_type")
             raise UserError(
                 f"The model {source!r} is of type {kind!r}. For text, tfpipe loads "
                 f"{listing(FAMILIES)}; build any other with package.module:function."
@@ -77,25 +79,49 @@ def _backbone(source: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
 
     if shape[-1] not in (1, 3):
         raise UserError(f"Pretrained backbones take one window or three, not {shape[-1]}.")
-    config = hub.read_json(hub.need_file(source, hub.CONFIG))
+    config = hub.config_of(source)
     mean, deviation = _normalisation(source, config)
     try:
-        folder = os.path.dirname(hub.need_file(source, hub.WEIGHTS))
+        folder = os.path.dirname(hub.weight_files(source)[0])
         backbone = keras_hub.models.Backbone.from_preset(folder)
     except ValueError as error:
         raise UserError(f"KerasHub cannot load {source!r}: {str(error)[:200]}") from None
-    sides = backbone.input_shape[1:3]
-    if sides[0] is not None and sides != shape[:2]:
-        raise UserError(
-            f"{source!r} takes {sides} pixels. Set the feature's `size` to {list(sides)}."
-        )
 
     pixels = keras.Input(shape, dtype="uint8")
     x = pixels if shape[-1] == 3 else keras.layers.Concatenate()([pixels] * 3)
     x = keras.layers.Rescaling((1 / 255 / deviation).tolist(), (-mean / deviation).tolist())(x)
-    x = backbone(x)
+    sides = keras.tree.flatten(backbone.input)[0].shape[1:3]
+    if config.get("model_type") == "dinov2" or (
+        config.get("model_type") == "vit" and sides != shape[:2]
+    ):
+        x = _at_any_size(backbone, x)
+    elif sides[0] is None or sides == shape[:2]:
+        x = backbone(x)
+    else:
+        raise UserError(
+            f"{source!r} takes {sides} pixels. Set the feature's `size` to {list(sides)}."
+        )
     x = keras.layers.GlobalAveragePooling2D()(x) if len(x.shape) == 4 else x[:, 0]
     return pixels, x
+
+
+def _at_any_size(backbone: Any, x: Any) -> Any:
+    """KerasHub's ViT has one size. Its DINOv2 takes only squares, and saves resampled positions."""
+    start, *rest = (layer for layer in backbone.layers if layer.weights)
+    if hasattr(start, "cls_token"):
+        patches, first = start.patch_embeddings.projection, start.cls_token
+        positions = start.position_embeddings.numpy()[0]
+    else:
+        patches, first = start.patch_embedding, start.class_token
+        positions = start.position_embedding.embeddings.numpy()
+    if min(x.shape[1:3]) < patches.kernel_size[0]:
+        raise UserError(f"This model needs a `size` of {patches.kernel_size[0]} pixels or more.")
+    grid, tokens = patches(x), PatchTokens()
+    x = tokens(grid)
+    tokens.set_weights([first.numpy(), stretched(positions, *grid.shape[1:3])])
+    for layer in rest:
+        x = keras.tree.flatten(layer(x))[0]
+    return x
 
 
 def _normalisation(source: str, config: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:

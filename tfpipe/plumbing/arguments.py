@@ -27,6 +27,8 @@ class DataFrame(typing.Protocol):
 
 Data: typing.TypeAlias = str | os.PathLike[str] | DataFrame
 Runs: typing.TypeAlias = str | os.PathLike[str] | collections.abc.Sequence[str | os.PathLike[str]]
+RunWeights: typing.TypeAlias = str | collections.abc.Sequence[float] | None
+Names: typing.TypeAlias = str | collections.abc.Sequence[str] | None
 
 _KINDS: dict[Any, tuple[Any, str]] = {
     bool: (bool | np.bool_ | numbers.Integral, "True or False"),

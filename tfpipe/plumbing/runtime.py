@@ -16,6 +16,8 @@ from tfpipe.plumbing.accelerators import Accelerator
 from tfpipe.plumbing.errors import UserError, check_choice, require_extra
 
 BackendName = Literal["auto", "tensorflow", "jax"]
+MADE_BY_TENSORFLOW = ("saved-model", "onnx")
+"""The export formats that start from its graph."""
 
 _SEES_A_GPU = (
     "import tensorflow as tf; raise SystemExit(not tf.config.list_physical_devices('GPU'))"

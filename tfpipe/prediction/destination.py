@@ -4,13 +4,15 @@ import fnmatch
 import os
 import posixpath
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
+from tfpipe.converter.inputs import format_of
 from tfpipe.plumbing import storage
 from tfpipe.plumbing.errors import UserError
+from tfpipe.prediction import formats
 from tfpipe.prediction.inputs import Inputs
+from tfpipe.prediction.table import Table
 from tfpipe.runs.learnt import sources_of
 from tfpipe.runs.run import RUN, Run
 from tfpipe.shards.manifest import MANIFEST
@@ -22,7 +24,7 @@ _DEEPEST_STORED_FILE = 3
 class Destination:
     def __init__(self, output: storage.PathLike) -> None:
         self.path = storage.absolute(output)
-        self._is_stream = False
+        self._is_stream, self._is_parquet = False, format_of(self.path) == "parquet"
         if not storage.is_remote(self.path):
             with suppress(FileNotFoundError):
                 mode = os.stat(self.path).st_mode
@@ -54,6 +56,8 @@ class Destination:
             return "is the input"
         with storage.open_file(self.path) as file:
             start = file.read(_BYTES_LOOKED_AT)
+            if start.startswith(b"PAR1") and formats.is_parquet_of_predictions(file):
+                return None
         table, trained_on = (
             Inputs(self.path, None, None, []),
             sources_of(run.spec, run.recipe.train_split),
@@ -65,7 +69,7 @@ class Destination:
         if not start or start.startswith(f"{','.join(columns)}\r\n".encode()[:_BYTES_LOOKED_AT]):
             return None
         if b"\0" in start:
-            return "is no text file, so it holds no earlier predictions"
+            return "holds no earlier predictions"
         folder = self.path
         for _ in range(_DEEPEST_STORED_FILE * (not self.path.lower().endswith(".csv"))):
             folder = posixpath.dirname(folder)
@@ -76,11 +80,10 @@ class Destination:
             return "holds data of the kind that the run reads"
         return None
 
-    @contextmanager
-    def open(self, scratch: str) -> Iterator[Any]:
+    def write(self, table: Table, scratch: str) -> None:
         if self._is_stream:
-            with open(self.path, "wb") as stream:
-                yield stream
-            return
-        with storage.create(self.path, durable=True, staging=self.nearby and scratch) as file:
-            yield file
+            opened: Any = open(self.path, "wb")  # noqa: SIM115
+        else:
+            opened = storage.create(self.path, durable=True, staging=self.nearby and scratch)
+        with opened as file:
+            (formats.write_parquet if self._is_parquet else formats.write_csv)(table, file)

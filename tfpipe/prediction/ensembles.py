@@ -2,17 +2,19 @@
 
 import os
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
-from tfpipe.plumbing.arguments import Runs
-from tfpipe.plumbing.errors import UserError
+from tfpipe.plumbing.arguments import Runs, RunWeights
+from tfpipe.plumbing.errors import UserError, brief
+from tfpipe.recipe import split_names
 from tfpipe.runs.learnt import CANNOT_TELL, describe
 from tfpipe.runs.run import Run
-from tfpipe.tasks import with_places
-from tfpipe.tasks.base import Task
+
+EMBEDDINGS_DIFFER = "Runs have embeddings of their own, which no average would keep. Give one run."
 
 
 def open_runs(runs: Runs) -> list[Run]:
@@ -27,9 +29,27 @@ def open_runs(runs: Runs) -> list[Run]:
     return opened
 
 
-def predictions(tasks: list[Task], outputs: np.ndarray) -> np.ndarray:
-    parts = [task.predictions(outputs[:, place]) for task, place in with_places(tasks)]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+def shares_of(weights: RunWeights, parts: Sequence[object]) -> np.ndarray:
+    """Each run's share of the average among the runs that predict the same part of the rows."""
+    try:
+        given = split_names(weights) if isinstance(weights, str) else weights
+        values = np.ones(len(parts)) if given is None else np.array(given, float)
+    except ValueError:
+        values = np.zeros(0)
+    if values.shape != (len(parts),) or not ((values >= 0) & (values < np.inf)).all():
+        raise UserError(
+            f"`run_weights` needs a number of 0 or more for each of the {len(parts)} runs, "
+            f"not {brief(weights)}."
+        )
+    totals = np.array([values[[other == part for other in parts]].sum() for part in parts])
+    if not totals.all():
+        raise UserError("`run_weights` leaves some rows without any run. Not all may be 0.")
+    return values / totals
+
+
+def parts_of(selections: list[Selection], out_of_fold: bool) -> list[bytes]:
+    """The same for runs that predict the same rows."""
+    return [each.cells.tobytes() if out_of_fold else b"" for each in selections]
 
 
 def held_out_folds(runs: list[Run], shards: Shards | None) -> list[Selection]:

@@ -9,7 +9,7 @@ import numpy as np
 from tfpipe import backends
 from tfpipe.loader.selection import Selection
 from tfpipe.plumbing import storage
-from tfpipe.plumbing.arguments import Data, Runs, checked
+from tfpipe.plumbing.arguments import Data, Names, Runs, RunWeights, checked
 from tfpipe.plumbing.errors import UserError, check_choice
 from tfpipe.plumbing.memory import releasing_memory
 from tfpipe.plumbing.scratch import scratch_folder
@@ -17,10 +17,11 @@ from tfpipe.prediction import ensembles, scoring
 from tfpipe.prediction.inputs import Inputs
 from tfpipe.prediction.passing import Block, Pass
 from tfpipe.prediction.scoring import Scoring, Thresholds
+from tfpipe.prediction.viewing import Viewing
 from tfpipe.recipe import SHARDS, is_none
 from tfpipe.runs.learnt import describe
 from tfpipe.runs.run import Run
-from tfpipe.tasks import with_places
+from tfpipe.tasks import outputs_for, predictions
 
 _ROWS_PER_BLOCK = 256
 _ADVICE = (
@@ -39,6 +40,8 @@ def evaluate(
     fold: int | None = None,
     out_of_fold: bool = False,
     by: str | Sequence[str] = (),
+    run_weights: RunWeights = None,
+    tta: Names = None,
     strategy: str = "auto",
     precision: str = "auto",
 ) -> dict[str, Any]:
@@ -50,7 +53,7 @@ def evaluate(
         raise UserError(
             f"The run {first.folder} holds no shards of its own. Name the data to score it on."
         )
-    data = Inputs(shards, split, None, [])
+    data, viewing = Inputs(shards, split, None, []), Viewing.of(runs, tta)
     with scratch_folder(None) as scratch:
         backend = backends.choose("auto", strategy, precision, [data.shards_path(scratch)])
         if out_of_fold:
@@ -66,17 +69,22 @@ def evaluate(
                 check_choice("label feature", label, first.spec.features)
             selections = data.select_for_all(runs, scratch, [*first.recipe.target, *groups])
             name = data.path or "the DataFrame"
+        shares = ensembles.shares_of(run_weights, ensembles.parts_of(selections, out_of_fold))
         is_learnt = _learnt_rows(runs, selections, name, refuses=not is_named)
         cells = np.any([each.cells for each in selections], axis=0)
         score = Scoring(first.tasks, replace(selections[0], cells=cells), groups)
         # The first run's labels serve all, except across folds.
         passes = (
-            Pass.of_finished(each, backend, own, score.keys if out_of_fold or not number else ())
+            Pass.of_finished(
+                each, backend, own, score.keys if out_of_fold or not number else (), viewing
+            )
             for number, (each, own) in enumerate(zip(runs, selections, strict=True))
         )
         with selections[0].shards.explaining_failures():
-            source = next(passes) if len(runs) == 1 else _average(first, selections[0], passes)
-            return score(source, is_learnt, _mean_thresholds(runs))[0]
+            source = (
+                next(passes) if len(runs) == 1 else _average(first, selections[0], passes, shares)
+            )
+            return score(source, is_learnt, _mean_thresholds(runs, shares))[0]
 
 
 def _learnt_rows(
@@ -98,11 +106,11 @@ def _learnt_rows(
     return found
 
 
-def _mean_thresholds(runs: list[Run]) -> Thresholds:
+def _mean_thresholds(runs: list[Run], shares: np.ndarray) -> Thresholds:
     each = [run.thresholds() for run in runs]
     return {
         task.name: {
-            name: float(np.mean([own[number].get(name, 0.5) for own in each]))
+            name: float(np.average([own[number].get(name, 0.5) for own in each], weights=shares))
             for name in task.names
         }
         for number, task in enumerate(runs[0].tasks)
@@ -110,28 +118,29 @@ def _mean_thresholds(runs: list[Run]) -> Thresholds:
     }
 
 
-def _average(run: Run, selection: Selection, passes: Iterator[Pass]) -> Iterable[Block]:
+def _average(
+    run: Run, selection: Selection, passes: Iterator[Pass], shares: np.ndarray
+) -> Iterable[Block]:
     """Of the predictions for each row, turned back into outputs."""
     rows = selection.split.rows
     if rows * run.width > 2 * scoring.MOST_OUTPUTS_KEPT:
         raise UserError(
             f"Several runs are scored on up to {2 * scoring.MOST_OUTPUTS_KEPT:,} rows × outputs."
         )
-    sums, counts = np.zeros((rows, run.width)), np.zeros(rows, np.int32)
+    sums, is_scored = np.zeros((rows, run.width)), np.zeros(rows, bool)
     labels: dict[str, np.ndarray] = {}
-    for each in passes:
+    for each, share in zip(passes, shares, strict=True):
         for outputs, own in each:
-            sums[own["row_id"]] += ensembles.predictions(run.tasks, outputs)
-            counts[own["row_id"]] += 1
+            sums[own["row_id"]] += predictions(run.tasks, outputs) * share
+            is_scored[own["row_id"]] = True
             for key, values in own.items():
                 if key not in labels:
                     labels[key] = np.zeros((rows, *values.shape[1:]), values.dtype)
                 labels[key][own["row_id"]] = values
 
     def block(row_ids: np.ndarray) -> Block:
-        mean = sums[row_ids] / counts[row_ids, None]
-        outputs = [task.outputs_for(mean[:, place]) for task, place in with_places(run.tasks)]
-        return Block(np.concatenate(outputs, axis=1), {k: v[row_ids] for k, v in labels.items()})
+        outputs = outputs_for(run.tasks, sums[row_ids])
+        return Block(outputs, {key: values[row_ids] for key, values in labels.items()})
 
-    scored = np.flatnonzero(counts)
+    scored = np.flatnonzero(is_scored)
     return list(map(block, np.split(scored, range(_ROWS_PER_BLOCK, len(scored), _ROWS_PER_BLOCK))))

@@ -1,6 +1,7 @@
 """What `predict` is given -> shards. A table goes through the converter, as training data did."""
 
 import fnmatch
+import functools
 import hashlib
 import os
 import posixpath
@@ -40,8 +41,7 @@ class Inputs:
         self.shards = Shards.open(self.path) if is_shards else None
         self._frame = None if is_path else data
         self._split, self._extras = split, extras
-        self._announced: set[str] = set()
-        self._base = storage.absolute(data_dir or posixpath.dirname(self.path))
+        self.base = storage.absolute(data_dir or posixpath.dirname(self.path))
 
     def shards_path(self, scratch: str) -> str:
         return self.path if self.shards else scratch
@@ -52,7 +52,7 @@ class Inputs:
             splits = self.shards.manifest.splits
             likely = (name for name in (*_DEFAULT_SPLITS, *splits) if name in splits)
             return Selection.of(self.shards, self._split or next(likely))
-        spec = self._spec(run, labels)
+        spec = self.spec_for(run, labels)
         # Runs that encode alike, such as the folds of one model, share one conversion.
         encodings = [
             replace(each, tokenizer="") if isinstance(each, Text) else each
@@ -65,7 +65,7 @@ class Inputs:
             ).hexdigest(),
         )
         if not storage.exists(folder):
-            convert(spec, self._base, folder, Settings())
+            convert(spec, self.base, folder, Settings())
         return Selection.of(Shards.open(folder), _SPLIT)
 
     def select_for_all(
@@ -82,11 +82,11 @@ class Inputs:
         """Whether this is a table with all the columns that the run reads."""
         wanted = list({column for each in run.inputs for column in each.columns})
         try:
-            return len(first_block(self._source(run), self._base, wanted).columns) == len(wanted)
+            return len(first_block(self._source(run), self.base, wanted).columns) == len(wanted)
         except UserError:
             return False
 
-    def _spec(self, run: Run, labels: Sequence[str]) -> Spec:
+    def spec_for(self, run: Run, labels: Sequence[str] = ()) -> Spec:
         source = self._source(run)
         inputs = [*run.inputs, *(run.spec.features[name] for name in labels)]
         strings = [each for each in run.spec.features.values() if isinstance(each, String)]
@@ -110,7 +110,7 @@ class Inputs:
             for n in dict.fromkeys(extras)
         ]
         wanted = [column for each in (*inputs, *strings) for column in each.columns]
-        present = first_block(source, self._base, wanted, reads_text_files(inputs)).columns
+        present = first_block(source, self.base, wanted, reads_text_files(inputs)).columns
         strings = [each for each in strings if each.columns[0] in present]
         further = run.recipe.target[1:]  # A table may lack those.
         inputs = [each for each in inputs if each.name not in further or each.columns[0] in present]
@@ -126,17 +126,17 @@ class Inputs:
                 folder, brace, rest = source.derive[name].partition("{")
                 other = folder.replace("train", "test")
                 is_test = re.search("test|submission", posixpath.basename(self.path).lower())
-                is_there = is_test and storage.is_folder(storage.join(self._base, other))
+                is_there = is_test and storage.is_folder(storage.join(self.base, other))
                 derive[name] = (other if is_there else folder) + brace + rest
         if derive:  # A table may hold the paths itself.
             own = Source(frame=self._frame) if not self.path else Source(files=(self.path,))
-            present = first_block(own, self._base, list(derive)).columns
+            present = first_block(own, self.base, list(derive)).columns
             derive = {name: text for name, text in derive.items() if name not in present}
         return derive
 
     def _source(self, run: Run) -> Source:
         """With the options of the split that is named, or of the one that listed this file."""
-        name = self.path.removeprefix(f"{self._base}/")
+        name = self.path.removeprefix(f"{self.base}/")
         if self.path and storage.is_folder(self.path) and not parts_in(self.path):
             return Source(folder=(name,))
         sources = [source for each in run.spec.splits.values() for source in each]
@@ -152,15 +152,17 @@ class Inputs:
         like = next(iter(listed or (sources if self._split else [])), None)
         if not like:
             like = Source(files=(name,), derive=self._paths_as_in_training(run))
-            for template in {*like.derive.values()} - self._announced:
-                print(
-                    f"Files are looked up as {storage.join(self._base, template)}.", file=sys.stderr
-                )
-                self._announced.add(template)
+            for template in like.derive.values():
+                _announce(storage.join(self.base, template))
         like = replace(like, keep_empty_rows=True, train_only=None)
         if self._frame is not None:
             return replace(like, files=(), folder=(), frame=self._frame)
         return replace(like, files=(name,), folder=())
+
+
+@functools.cache
+def _announce(template: str) -> None:
+    print(f"Files are looked up as {template}.", file=sys.stderr)
 
 
 def _as_trained(feature: Feature, run: Run) -> Feature:

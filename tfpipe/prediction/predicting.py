@@ -5,19 +5,19 @@ Rows are predicted in whatever order is fastest, and put back in order in files 
 
 import os
 import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tfpipe import backends
 from tfpipe.backends.base import Backend
 from tfpipe.features.base import Feature
 from tfpipe.loader.selection import Selection
 from tfpipe.plumbing import storage
-from tfpipe.plumbing.arguments import Data, Runs, checked
+from tfpipe.plumbing.arguments import Data, Names, Runs, RunWeights, checked
 from tfpipe.plumbing.errors import UserError, check_choice, plain_disk_errors
 from tfpipe.plumbing.memory import releasing_memory
 from tfpipe.plumbing.scratch import scratch_folder
@@ -26,9 +26,10 @@ from tfpipe.prediction.destination import Destination
 from tfpipe.prediction.inputs import Inputs
 from tfpipe.prediction.passed import folds_of, passed_values, read_gaps
 from tfpipe.prediction.passing import Pass
-from tfpipe.prediction.table import Scores, Table
+from tfpipe.prediction.table import Scores, Table, score_columns
+from tfpipe.prediction.viewing import Viewing
 from tfpipe.runs.run import Run
-from tfpipe.tasks import with_places
+from tfpipe.tasks import predictions
 from tfpipe.tasks.base import Column, Task
 
 _FOLD = "fold"
@@ -56,17 +57,20 @@ def _predict(
     output: storage.PathLike | None,
     *,
     split: str | None = None,
-    columns: str | Sequence[str] | None = None,
+    columns: Names = None,
     out_of_fold: bool = False,
+    run_weights: RunWeights = None,
+    tta: Names = None,
+    embeddings: bool = False,
     data_dir: storage.PathLike | None = None,
     strategy: str = "auto",
     precision: str = "auto",
 ) -> Iterator[Table]:
     opened = ensembles.open_runs(runs)
-    first = opened[0]
+    first, viewing = opened[0], Viewing.of(opened, tta, embeddings)
     names = [columns] if isinstance(columns, str) else columns or []
     wanted = [name for each in names for name in each.split(",")]
-    scored = _score_columns(first.tasks)
+    scored = score_columns(first.tasks)
     inputs = Inputs(data, split, data_dir, [name for name in wanted if name not in scored])
     destination = None if output is None else Destination(output)
     near = destination.nearby if destination else None
@@ -76,7 +80,10 @@ def _predict(
             selections = ensembles.held_out_folds(opened, inputs.shards)
         else:
             selections = inputs.select_for_all(opened, scratch)
-        selection = selections[0]
+        selection, parts = selections[0], ensembles.parts_of(selections, out_of_fold)
+        shares, is_sum = ensembles.shares_of(run_weights, parts), len({*parts}) < len(parts)
+        if embeddings and is_sum:
+            raise UserError(ensembles.EMBEDDINGS_DIFFER)
         passed = _passed_through(selection, scored)
         present = [task for task in first.tasks if task.name in selection.split.features]
         true = [name for task in present for name in task.truth_columns() or [f"{task.name}/true"]]
@@ -92,13 +99,22 @@ def _predict(
         stored = [name for task in read for name in task.truth_columns()]
         scored |= {name: Column(first.width + n) for n, name in enumerate(stored)}
         with open(os.path.join(scratch, "scores"), "w+b") as file:
-            parts = [each.cells.tobytes() if out_of_fold else b"" for each in selections]
-            sharers, kept = Counter(parts), set(shown)
-            averaged = first.width + len(stored) if len(sharers) < len(parts) else 0
-            columns_kept = {name: scored[name] for name in scored if name in kept}
-            scores = Scores(file, selection.split.rows, columns_kept, averaged)
-            for run, rows, part in zip(opened, selections, parts, strict=True):
-                _add_scores(scores, run, rows, backend, read, 1 / sharers[part])
+            kept, scores = set(shown), None
+            for run, rows, share in zip(opened, selections, shares, strict=True):
+                for row_ids, found in _found(run, rows, backend, viewing, read) if share else ():
+                    if not scores:  # Only now is the embeddings' width known.
+                        start = first.width + len(stored)
+                        more = {
+                            f"embedding:{n - start}": Column(n)
+                            for n in range(start, found.shape[1])
+                        }
+                        chosen = {name: scored[name] for name in scored if name in kept} | more
+                        scores, shown = (
+                            Scores(file, selection.split.rows, chosen, is_sum),
+                            [*shown, *more],
+                        )
+                    scores.add(row_ids, found * share)
+            assert scores
             texts = {
                 name: passed_values(selection, feature, os.path.join(scratch, f"strings-{number}"))
                 for number, (name, feature) in enumerate(passed.items())
@@ -109,21 +125,16 @@ def _predict(
                 for gap in read_gaps(selection)
             ]
             table = Table(
-                scores, texts | {n: folds_of(selection) for n in own if n in kept}, gaps, shown
+                scores,
+                texts | {n: folds_of(selection) for n in own if n in kept},
+                gaps,
+                shown,
+                dict.fromkeys(own, pa.int64()),
             )
             if destination and backend.is_chief:
-                with destination.open(scratch) as written:
-                    table.write(written)
+                destination.write(table, scratch)
             _note_rows_left_out(selection, len(gaps))
             yield table
-
-
-def _score_columns(tasks: list[Task]) -> dict[str, Column]:
-    return {
-        name: Column(place.start + column.first, column.classes)
-        for task, place in with_places(tasks)
-        for name, column in task.columns().items()
-    }
 
 
 def _check_columns(wanted: list[str], known: list[str], selection: Selection) -> None:
@@ -145,17 +156,21 @@ def _passed_through(selection: Selection, scored: dict[str, Column]) -> dict[str
     return passed
 
 
-def _add_scores(
-    scores: Scores, run: Run, selection: Selection, backend: Backend, true: list[Task], share: float
-) -> None:
+def _found(
+    run: Run, selection: Selection, backend: Backend, viewing: Viewing, true: list[Task]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Row ids; and predictions, true values and embeddings side by side."""
     readers = scoring.truth_readers(true, selection)
-    outputs = Pass.of_finished(run, backend, selection, scoring.truth_keys(readers, selection))
+    outputs = Pass.of_finished(
+        run, backend, selection, scoring.truth_keys(readers, selection), viewing
+    )
     with selection.shards.explaining_failures():
         for block, rows in outputs:
-            found = ensembles.predictions(run.tasks, block)
-            if readers:
-                found = np.concatenate([found, *(read(rows) for read in readers.values())], axis=1)
-            scores.add(rows["row_id"], found * share)
+            truths = (read(rows) for read in readers.values())
+            yield (
+                rows["row_id"],
+                np.hstack([predictions(run.tasks, block), *truths, block[:, run.width :]]),
+            )
 
 
 def _note_rows_left_out(selection: Selection, gaps: int) -> None:

@@ -12,7 +12,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """A run's metrics on a split: by default the split, or fold, that it was validated on.
 
-    `options` are `split`, `fold`, `out_of_fold`, `by`, `strategy` and `precision`.
+    `options` are `split`, `fold`, `out_of_fold`, `by`, `run_weights`, `tta`, `strategy` and
+    `precision`.
 
     Several runs are averaged. With `out_of_fold`, each predicts the fold that it left out.
     `shards` may also be a table, a DataFrame or a folder, and by default are the run's own.
@@ -37,7 +38,8 @@ def predict(
     """A DataFrame with a row for each row of `data`, also written to `output` if given.
 
     `data` is shards, a table, a DataFrame or a folder of pictures. `options` are `split`,
-    `columns`, `out_of_fold`, `data_dir`, `strategy` and `precision`, as for the command.
+    `columns`, `out_of_fold`, `run_weights`, `tta`, `embeddings`, `data_dir`, `strategy` and
+    `precision`, as for the command.
     """
     runtime.start_keras(backend)
     from tfpipe.prediction import predicting

@@ -1,44 +1,50 @@
-"""Predictions as a table: kept on disk in row order, and read or written a block at a time.
+"""Predictions as a table: kept on disk in row order, and read a block at a time.
 
 Nothing here writes through a memory map, where a full disk would be a bus error.
 """
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from tfpipe.plumbing import ragged
 from tfpipe.prediction.passed import Strings
-from tfpipe.tasks.base import Column
+from tfpipe.tasks import with_places
+from tfpipe.tasks.base import Column, Task
 
-_CELLS_PER_BLOCK = 1 << 18
-# What a spreadsheet would run. A sign before a plain word or number, as in the id -7fa3, is not.
-_FORMULA = re.compile(r"^(?=\s*(=|[+\-@](?![\w.-]*$)))")
-_NEEDS_QUOTES = re.compile(r'[",\r\n]')
+CELLS_PER_BLOCK = 1 << 18
+
+Block = tuple[dict[str, list], np.ndarray]
+"""The columns of text, and those of `numbers`. A gap has None and NaN."""
+
+
+def score_columns(tasks: list[Task]) -> dict[str, Column]:
+    return {
+        name: Column(place.start + column.first, column.classes)
+        for task, place in with_places(tasks)
+        for name, column in task.columns().items()
+    }
 
 
 class Scores:
-    """The `columns` of each row. An average needs every output until its last run has come."""
+    """The `columns` of each row. A sum needs every output until its last run has come."""
 
-    def __init__(
-        self, file: BinaryIO, rows: int, columns: dict[str, Column], averaged_outputs: int
-    ) -> None:
-        self.columns, self._file, self._is_sum = columns, file, bool(averaged_outputs)
+    def __init__(self, file: BinaryIO, rows: int, columns: dict[str, Column], is_sum: bool) -> None:
+        self.columns, self._file, self._is_sum = columns, file, is_sum
         self._firsts = np.array([column.first for column in columns.values()], np.int64)
         self.classes = {n: each for n, each in enumerate(columns.values()) if each.classes}
         """The columns that hold a class's number, by their places."""
         self.is_scored = np.zeros(rows, bool)
         """Out of fold, no run predicts the rows that only train."""
-        self.width = averaged_outputs or len(columns)
+        ends = (each.first + (len(each.classes) or 1) for each in columns.values())
+        self.width = max(ends, default=0) if is_sum else len(columns)
 
     def add(self, row_ids: np.ndarray, predictions: np.ndarray) -> None:
-        rows = (predictions if self._is_sum else self._pick(predictions)).astype(np.float32)
+        rows = (predictions[:, : self.width] if self._is_sum else self._pick(predictions)).astype(
+            np.float32
+        )
         self.is_scored[row_ids] = True
         for row_id, values in zip(row_ids.tolist(), rows, strict=True):
             total = values + self._read(row_id, 1)[0] if self._is_sum else values
@@ -67,47 +73,37 @@ class Scores:
 @dataclass(frozen=True)
 class Table:
     scores: Scores
-    strings: dict[str, Strings | np.ndarray]
+    strings: Mapping[str, Strings | np.ndarray | list]
     gaps: list[dict[str, Any]]
     columns: list[str]
+    types: dict[str, Any] = field(default_factory=dict)
+    """Arrow's, for the columns among `strings` that hold something else."""
 
     def __len__(self) -> int:
         return len(self.scores.is_scored) + len(self.gaps)
 
+    @property
+    def numbers(self) -> list[str]:
+        return [name for name, column in self.scores.columns.items() if not column.classes]
+
     def frame(self) -> pd.DataFrame:
+        texts, scores = self.whole()
+        parts = [pd.DataFrame(texts), pd.DataFrame(scores, columns=self.numbers, copy=False)]
+        return pd.concat(parts, axis=1).reindex(columns=self.columns)
+
+    def whole(self) -> Block:
         texts: dict[str, list] = {}
-        names = [name for name, column in self.scores.columns.items() if not column.classes]
-        scores, start = np.empty((len(self), len(names)), np.float32), 0
-        for own_texts, own_scores in self._blocks():
+        scores, start = np.empty((len(self), len(self.numbers)), np.float32), 0
+        for own_texts, own_scores in self.blocks():
             for name, cells in own_texts.items():
                 texts.setdefault(name, []).extend(cells)
             scores[start : (start := start + len(own_scores))] = own_scores
-        parts = [pd.DataFrame(texts), pd.DataFrame(scores, columns=names, copy=False)]
-        return pd.concat(parts, axis=1)[self.columns]
+        return texts, scores
 
-    def write(self, file: Any) -> None:
-        file.write(f"{','.join(map(_as_cell, self.columns))}\r\n".encode())
-        names = [name for name, column in self.scores.columns.items() if not column.classes]
-        order = None
-        for texts, scores in self._blocks():
-            if order is None:
-                places = {name: number for number, name in enumerate([*texts, *names])}
-                order = np.array([places[name] for name in self.columns])
-            by_column = [pa.array(map(_as_cell, cells), pa.string()) for cells in texts.values()]
-            numbers = pa.array(scores.T.ravel(), from_pandas=True).cast(pa.string()).fill_null("")
-            rows = np.arange(len(scores))
-            cells = pa.concat_arrays([*by_column, numbers]).take(
-                (rows[:, None] + order * len(rows)).ravel()
-            )
-            lines = pc.binary_join(ragged.lists(cells, np.full(len(rows), len(order))), ",")
-            # A reader would pass over an empty line.
-            file.write("".join((line or '""') + "\r\n" for line in lines.to_pylist()).encode())
-
-    def _blocks(self) -> Iterator[tuple[dict[str, list], np.ndarray]]:
-        """The columns of text, and those of predictions. A gap has None and NaN."""
+    def blocks(self, cells: int = CELLS_PER_BLOCK) -> Iterator[Block]:
         gap_rows = np.array([gap["before"] + n for n, gap in enumerate(self.gaps)], np.int64)
         names = list(self.scores.columns)
-        step = 1 + _CELLS_PER_BLOCK // (self.scores.width + len(self.strings))
+        step = 1 + cells // (self.scores.width + len(self.strings))
         for start in range(0, len(self), step):
             end = min(start + step, len(self))
             first, last = np.searchsorted(gap_rows, [start, end]).tolist()
@@ -124,8 +120,3 @@ class Table:
                 best = scores[:, place].tolist()
                 texts[names[place]] = [column.classes[int(n)] if n >= 0 else None for n in best]
             yield texts, np.delete(scores, list(self.scores.classes), axis=1)
-
-
-def _as_cell(value: str | int | None) -> str:
-    text = _FORMULA.sub("'", "" if value is None else str(value))
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

@@ -10,9 +10,9 @@ import numpy as np
 
 from tfpipe.features.base import Feature
 from tfpipe.loader.selection import Selection
-from tfpipe.models import hub, registry
+from tfpipe.models import registry
 from tfpipe.models.network import Network, Request, layers_with_weights
-from tfpipe.plumbing import folders, options, storage
+from tfpipe.plumbing import folders, hub, options, storage
 from tfpipe.plumbing.errors import UserError, listing
 from tfpipe.plumbing.importing import names_function
 from tfpipe.recipe import RUN, Recipe
@@ -193,5 +193,5 @@ def _format_1_stages(run: Run, seen: list[str]) -> list[Stage]:
     earlier = Run.find(model)
     if earlier and earlier.lineage is None and earlier.folder not in seen:
         return [*_format_1_stages(earlier, [*seen, run.folder]), own]
-    is_first = not earlier and (names_function(model) or hub.is_here(model))
+    is_first = not earlier and (names_function(model) or hub.at_hand(model, hub.CONFIG))
     return [own] if is_first else [Stage(), own]

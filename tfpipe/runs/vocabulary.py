@@ -8,9 +8,8 @@ from tfpipe.features.base import Feature
 from tfpipe.features.text import Text
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
-from tfpipe.models import hub
 from tfpipe.models.network import TokenUsage
-from tfpipe.plumbing import folders, storage
+from tfpipe.plumbing import folders, hub, storage
 from tfpipe.plumbing.errors import UserError
 from tfpipe.shards.manifest import used_ids_file
 from tfpipe.tokenizer import bundle
@@ -21,7 +20,7 @@ _VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece
 
 def check_checkpoint(selection: Selection, inputs: list[Feature], model: str) -> None:
     for feature in inputs:
-        if isinstance(feature, Text) and hub.has_any(model, _VOCABULARY_FILES):
+        if isinstance(feature, Text) and hub.find_any(model, _VOCABULARY_FILES):
             vocabulary = bundle.facts_of(bundle.resolve(model))["vocabulary"]
             _check(selection, feature, vocabulary, model, model)
 

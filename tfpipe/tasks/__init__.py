@@ -1,6 +1,8 @@
 """What can be learnt. A task owns its head, its loss, its metrics and its output columns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from tfpipe.plumbing import runtime
 
@@ -30,3 +32,12 @@ def with_places(tasks: Iterable[Task]) -> list[tuple[Task, slice]]:
     for task in tasks:
         placed.append((task, slice(start, start := start + task.width)))
     return placed
+
+
+def predictions(tasks: Sequence[Task], outputs: np.ndarray) -> np.ndarray:
+    return np.hstack([task.predictions(outputs[:, place]) for task, place in with_places(tasks)])
+
+
+def outputs_for(tasks: Sequence[Task], found: np.ndarray) -> np.ndarray:
+    """The inverse of `predictions`."""
+    return np.hstack([task.outputs_for(found[:, place]) for task, place in with_places(tasks)])

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tfpipe.plumbing import storage
+from tfpipe.plumbing import hub, storage
 from tfpipe.plumbing.errors import UserError
 
 Bundle = dict[str, bytes]
@@ -79,20 +79,13 @@ def resolve(name: str, base: str = "") -> Bundle:
 
 
 def _cache_entry(name: str) -> Path | None:
-    from huggingface_hub import constants, try_to_load_from_cache
+    from huggingface_hub import constants
 
     folder = Path(name)
     if not folder.is_dir():
-        try:
-            found = [
-                try_to_load_from_cache(name, file) for file in ("config.json", "tokenizer.json")
-            ]
-        except ValueError:
+        if not (path := hub.at_hand(name, hub.CONFIG) or hub.at_hand(name, "tokenizer.json")):
             return None
-        paths = [path for path in found if isinstance(path, str)]
-        if not paths:
-            return None
-        folder = Path(paths[0]).parent
+        folder = Path(path).parent
     sources = {
         file.name: storage.sha256(str(file)).encode()
         for file in folder.iterdir()
@@ -113,6 +106,7 @@ def _export_in_child(name: str, folder: str) -> None:
     command = [sys.executable, "-c", program, name, folder, *sys.path]
     child = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if child.returncode:
+        hub.explain_refusal(name)
         reason = (child.stdout or child.stderr or "no reason given").strip().splitlines()[-1]
         raise UserError(
             f"Cannot load the tokenizer {name!r} ({reason[:200]}). "
@@ -124,7 +118,8 @@ def export(name: str, folder: str) -> None:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        name, revision = hub.name_and_revision(name)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         vocabulary = sorted(tokenizer.get_vocab().items())
         if len(vocabulary) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no vocabulary file")

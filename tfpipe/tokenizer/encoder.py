@@ -2,8 +2,10 @@
 
 import functools
 import json
+import posixpath
 import re
 import tempfile
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -100,10 +102,17 @@ class Encoder:
         return Tokenized(ids, type_ids, np.sum(lengths, axis=0) > room)
 
 
+_in_use: weakref.WeakValueDictionary[str, Encoder] = weakref.WeakValueDictionary()
+
+
 @functools.lru_cache(maxsize=2)
 def open_encoder(folder: str) -> Encoder:
-    """Cached, so that a worker's tasks share the words seen so far."""
-    return Encoder(read_bundle(folder))
+    """Cached, so that a worker's tasks share the words seen so far.
+
+    The folder is named by its content, so while anyone holds the result, no copy is read again.
+    """
+    name = posixpath.basename(folder)
+    return _in_use.get(name) or _in_use.setdefault(name, Encoder(read_bundle(folder)))
 
 
 def _engine(bundle: Bundle) -> Callable[[pa.Array], pa.LargeListArray]:

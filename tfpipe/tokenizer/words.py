@@ -7,6 +7,7 @@ where it would cut them too. `splits_at_spaces` admits the pipelines for which t
 import itertools
 import json
 import secrets
+import threading
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from tfpipe.plumbing import ragged
 
 _MAX_KNOWN_WORDS = 500_000
 _WORDS_PER_CALL = 256
+_KNOWN_WORDS_FOR_A_NEW = 100
 _BYTES_SEARCHED = 32
 # Seldom does text take more, so a head of this size mostly has all the tokens that are kept.
 _BYTES_PER_TOKEN = 5.5
@@ -90,12 +92,19 @@ class WordCache:
         self._marker = "\ue000" + secrets.token_hex(6)
         backend.add_special_tokens([tokenizers.AddedToken(self._marker, normalized=False)])
         self._marker_id = backend.token_to_id(self._marker)
-        self._backend = backend
+        self._backend, self._lock = backend, threading.Lock()
         self._words = pa.array([], pa.large_binary())
         self._ids = pa.array([], pa.large_list(pa.int32()))
 
     def __call__(self, texts: pa.Array) -> pa.LargeListArray:
         words, first_words = cut_into_words(texts)
+        # A lookup hashes all known words again, which a few new ones would not repay.
+        is_few = len(words) < _WORDS_PER_CALL + len(self._words) // _KNOWN_WORDS_FOR_A_NEW
+        with self._lock:
+            ids = self._tokenize(words) if is_few else self._look_up(words)
+        return pa.LargeListArray.from_arrays(ids.offsets.to_numpy()[first_words], ids.values)
+
+    def _look_up(self, words: pa.Array) -> pa.LargeListArray:
         coded = words.dictionary_encode()
         codes = coded.indices.to_numpy()
         places = pc.index_in(coded.dictionary, self._words).fill_null(-1).to_numpy().copy()
@@ -111,7 +120,7 @@ class WordCache:
             keep = repeats > (1 if len(self._words) > _MAX_KNOWN_WORDS // 2 else 0)
             self._words = pa.concat_arrays([self._words, new_words.filter(keep)])
             self._ids = pa.concat_arrays([self._ids, new_ids.filter(keep)])
-        return pa.LargeListArray.from_arrays(ids.offsets.to_numpy()[first_words], ids.values)
+        return ids
 
     def first(self, texts: pa.Array, count: int) -> pa.LargeListArray:
         """Each text's ids, of which those after the first `count + 1` may be left out."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
-from tfpipe.plumbing import launcher, options, runtime, storage
+from tfpipe.plumbing import hub, launcher, options, runtime, storage
 from tfpipe.plumbing.arguments import Data, checked
 from tfpipe.plumbing.errors import MissingOptions, UserError, listing
 from tfpipe.plumbing.importing import Functions
@@ -121,7 +121,7 @@ def _model_for(contents: list) -> str | None:
             return picture_model()
         case [Text(tokenizer=name)] if name != CHARACTERS:
             is_folder = os.path.isdir(name) or name.startswith((".", "/")) or name.count("/") > 1
-            return name if not is_folder or os.path.isfile(f"{name}/model.safetensors") else None
+            return name if not is_folder or hub.has_weights(name) else None
     return None
 
 

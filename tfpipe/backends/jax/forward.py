@@ -1,5 +1,6 @@
 """Run a model over an epoch's batches, on all devices, ahead of whoever reads the results."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +18,26 @@ if TYPE_CHECKING:
 _STEPS_AHEAD = 8
 
 
+def _program(mesh: Mesh, function: Callable, weights: list) -> Program:
+    def apply(values: list, batch: dict[str, Any]) -> Any:
+        with keras.StatelessScope(list(zip(weights, values, strict=True))):
+            return jax.lax.all_gather(function(batch), AXES, tiled=True)
+
+    return Program(mesh, apply, (WHOLE, BY_ROW), WHOLE, reuses_state=False)
+
+
+def single_batches(mesh: Mesh, model: Callable, weights: list) -> Callable[[Any], np.ndarray]:
+    program = _program(mesh, lambda batch: model(batch["inputs"]), weights)
+    values = functools.cache(lambda: [place(mesh, each) for each in weights])
+    return lambda inputs: np.asarray(
+        program(values(), place_batch(mesh, {"inputs": inputs, "labels": {}}))
+    )
+
+
 class Forward:
     def __init__(self, mesh: Mesh, model: Callable, weights: list, feed: "Feed") -> None:
-        def apply(values: list, batch: dict[str, Any]) -> Any:
-            with keras.StatelessScope(list(zip(weights, values, strict=True))):
-                return jax.lax.all_gather(outputs_and_rows(model, batch), AXES, tiled=True)
-
         self._mesh, self.weights, self._feed = mesh, weights, feed
-        self.program = Program(mesh, apply, (WHOLE, BY_ROW), WHOLE, reuses_state=False)
+        self.program = _program(mesh, functools.partial(outputs_and_rows, model), weights)
         self._rested: Iterator | None = None
         """The stream, if it stands at the start of a pass. Opening one takes over half a second."""
 

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 from tfpipe.backends.base import Backend, PureStep, Whole
 from tfpipe.backends.jax import devices
-from tfpipe.backends.jax.forward import Forward
+from tfpipe.backends.jax.forward import Forward, single_batches
 from tfpipe.backends.jax.programs import AXES, HOSTS, LOCAL
 from tfpipe.backends.jax.stepping import Stepper, on_host
 from tfpipe.backends.kernels import Kernels
@@ -88,6 +88,9 @@ class Hardware(Backend):
 
     def forward(self, model: Callable, weights: list, feed: "Feed") -> Forward:
         return Forward(self.mesh, model, weights, feed)
+
+    def function(self, model: Callable, weights: list) -> Callable[[Any], np.ndarray]:
+        return single_batches(self.mesh, model, weights)
 
     def profiling(self, folder: str) -> AbstractContextManager:
         return jax.profiler.trace(folder)

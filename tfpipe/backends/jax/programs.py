@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tfpipe.backends.base import TRACING
 from tfpipe.plumbing.errors import UserError
 
 HOSTS, LOCAL = AXES = ("hosts", "local")
@@ -58,9 +59,10 @@ class Program:
 
     def __call__(self, *arguments: Any) -> Any:
         shapes = tuple(each.shape for each in jax.tree.leaves(arguments[-1]))
-        if shapes not in self._by_shape:
-            jitted, constants = self.trace(*arguments)
-            self._by_shape[shapes] = functools.partial(jitted, constants)
+        with TRACING:
+            if shapes not in self._by_shape:
+                jitted, constants = self.trace(*arguments)
+                self._by_shape[shapes] = functools.partial(jitted, constants)
         return self._by_shape[shapes](*arguments)
 
     def trace(self, *arguments: Any) -> tuple[Any, list]:

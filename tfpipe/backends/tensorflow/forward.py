@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.backends.base import run_ahead
+from tfpipe.backends.base import TRACING, run_ahead
 from tfpipe.backends.feed import Feed
 from tfpipe.backends.tensorflow.distributing import distribute, in_turn, next_batch
 from tfpipe.backends.tensorflow.kernels import forgetting_gradients
@@ -110,3 +110,28 @@ class QueuedForward(Forward):
             branches, numbers, (0, tf.nest.map_structure(empty, (tf.float32, dtypes)))
         )
         return tf.nest.map_structure(lambda each: each.concat(), lists)
+
+
+class Function:
+    """One trace for all sizes of batch. XLA, if it is used, compiles that for each."""
+
+    def __init__(self, model: Callable, compiles: bool) -> None:
+        self._function = tf.function(
+            forgetting_gradients()(lambda batch: model(batch)),
+            autograph=False,
+            jit_compile=compiles,
+        )
+        self._traced: Any = None
+
+    def __call__(self, batch: dict[str, Any]) -> np.ndarray:
+        with TRACING:
+            if self._traced is None:
+                specs = {name: _of_any_size(each) for name, each in batch.items()}
+                self._traced = self._function.get_concrete_function(specs)
+        return self._traced(tf.nest.map_structure(tf.convert_to_tensor, batch)).numpy()
+
+
+def _of_any_size(values: Any) -> Any:
+    if isinstance(values, dict):
+        return {name: tf.TensorSpec([None, None], ids.dtype) for name, ids in values.items()}
+    return tf.TensorSpec([None, *values.shape[1:]], values.dtype)

@@ -13,7 +13,7 @@ from tfpipe.backends.base import Backend, PureStep, T, Whole, outputs_and_rows
 from tfpipe.backends.feed import Feed
 from tfpipe.backends.kernels import Kernels
 from tfpipe.backends.tensorflow import strategies
-from tfpipe.backends.tensorflow.forward import Forward, QueuedForward, ThreadedForward
+from tfpipe.backends.tensorflow.forward import Forward, Function, QueuedForward, ThreadedForward
 from tfpipe.backends.tensorflow.kernels import UncompiledKernels
 from tfpipe.backends.tensorflow.stepping import QueuedStepper, Stepper
 from tfpipe.plumbing import accelerators
@@ -51,7 +51,7 @@ class Hardware(Backend):
             strategy=strategy,
             precision=precision,
             accelerator=found,
-            kernels=Kernels() if compiles else UncompiledKernels(),
+            kernels=Kernels() if compiles else UncompiledKernels(fuses=found.has_bfloat16),
             compiles=compiles,
             is_chief=name != "multi-worker" or strategy.extended.should_checkpoint,
         )
@@ -84,6 +84,9 @@ class Hardware(Backend):
         if (self.name, self.device) == ("single", "CPU"):
             return ThreadedForward(self.strategy, apply, feed)
         return (QueuedForward if self.compiles else Forward)(self.strategy, apply, feed)
+
+    def function(self, model: Callable, weights: list) -> Callable[[Any], np.ndarray]:
+        return Function(model, self.compiles)
 
     def profiling(self, folder: str) -> AbstractContextManager:
         return tf.profiler.experimental.Profile(folder)

@@ -40,24 +40,31 @@ def forgetting_gradients() -> Iterator[None]:
 class UncompiledKernels(Kernels):
     layout = Packed
 
+    def __init__(self, fuses: bool = False) -> None:
+        """`fuses` is for a processor on which oneDNN's fused forms are the faster ones."""
+        self._fuses = fuses
+
+    def for_prediction(self) -> Kernels:
+        return FusedKernels() if self._fuses else PredictingKernels()
+
     def lookup(self, table: Any, ids: Any) -> Any:
         return tf.gather(table, ids)
 
     def dense(self, x: Any, kernel: Any, bias: Any) -> Any:
+        if bias is None:
+            return tf.matmul(x, kernel)
         # The extra axis keeps oneDNN from fusing the two ops, which makes them a third slower.
         return tf.squeeze(tf.nn.bias_add(tf.expand_dims(tf.matmul(x, kernel), 0), bias), 0)
 
-    def scores(self, query: Any, key: Any) -> Any:
-        return tf.matmul(query, key, transpose_b=True)
+    def scores(self, query: Any, key: Any, scale: float, bias: Any) -> Any:
+        return tf.matmul(query * scale, key, transpose_b=True) + bias
 
-    def gelu_between(self, w: dict[str, Any], training: bool) -> tuple[Callable, dict[str, Any]]:
+    def gelu_between(self, w: dict[str, Any]) -> tuple[Callable, dict[str, Any]]:
         """`n * erfc(n)`, which is `s * gelu(n / s)`.
 
         With the scale s folded into the weights on both sides, forward and backward take 7 passes
         over the layer's largest tensor instead of 15.
         """
-        if not training:
-            return tf.nn.gelu, w
 
         @tf.custom_gradient
         def scaled(n: Any) -> Any:
@@ -69,10 +76,15 @@ class UncompiledKernels(Kernels):
 
             return n * tail, gradient
 
-        keys = ("inner_kernel", "inner_bias", "outer_kernel")
-        return scaled, w | {key: w[key] * _GELU_SCALE for key in keys}
+        is_gated = w["inner_kernel"].shape[1] != w["outer_kernel"].shape[0]
+        # A gate is scaled with the rest of its layer, so it passes s on too.
+        scales = {"inner_kernel": _GELU_SCALE, "inner_bias": _GELU_SCALE}
+        scales |= {} if is_gated else {"outer_kernel": _GELU_SCALE}
+        return scaled, w | {key: w[key] * scale for key, scale in scales.items() if key in w}
 
     def layer_norm(self, x: Any, scale: Any, bias: Any, epsilon: float) -> Any:
+        bias = tf.zeros_like(scale) if bias is None else bias
+
         @tf.custom_gradient
         def normalize(x: Any, scale: Any, bias: Any) -> Any:
             unit, inverse = standardized(x, epsilon)
@@ -114,3 +126,35 @@ class UncompiledKernels(Kernels):
             grad=tf.math.multiply_no_nan(gradient, terms.factor),
         )
         return weight, first, second
+
+
+class PredictingKernels(UncompiledKernels):
+    def gelu_between(self, w: dict[str, Any]) -> tuple[Callable, dict[str, Any]]:
+        return tf.nn.gelu, w
+
+
+class FusedKernels(PredictingKernels):
+    """Spelled as TensorFlow's rewriter must find them, to make one oneDNN call of each."""
+
+    def dense(self, x: Any, kernel: Any, bias: Any) -> Any:
+        """A GELU or a sum that follows goes into the call too."""
+        return tf.matmul(x, kernel) if bias is None else tf.nn.bias_add(tf.matmul(x, kernel), bias)
+
+    def scores(self, query: Any, key: Any, scale: float, bias: Any) -> Any:
+        return tf.matmul(query, key, adjoint_b=True) * scale + bias
+
+    def layer_norm(self, x: Any, scale: Any, bias: Any, epsilon: float) -> Any:
+        """As Keras 2 did it: a batch norm with a channel for each token."""
+        shape, none = tf.shape(x), tf.constant([])
+        unit = tf.raw_ops.FusedBatchNormV3(
+            x=tf.reshape(x, [1, shape[0], x.shape[1], 1]),
+            scale=tf.fill([shape[0]], 1.0),
+            offset=tf.fill([shape[0]], 0.0),
+            mean=none,
+            variance=none,
+            epsilon=epsilon,
+            data_format="NCHW",
+        )[0]
+        bias = tf.zeros_like(scale) if bias is None else bias
+        normal = tf.reshape(unit, shape) * tf.cast(scale, x.dtype) + tf.cast(bias, x.dtype)
+        return tf.ensure_shape(normal, x.shape)

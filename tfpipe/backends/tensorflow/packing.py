@@ -6,6 +6,8 @@ import tensorflow as tf
 
 from tfpipe.backends.kernels import Padded
 
+_ROUND = 64
+
 
 class Packed(Padded):
     """The list leaves padding out, so its length is dynamic.
@@ -17,6 +19,9 @@ class Packed(Padded):
         super().__init__(mask, heads, size)
         # A row's first token always stays, so that filler rows have one too.
         kept = (mask > 0) | (tf.range(self.width) == 0)
+        # oneDNN spends milliseconds on each new size, so some padding stays to make it a round one.
+        left_out = tf.cumsum(tf.cast(tf.reshape(~kept, [-1]), tf.int32))
+        kept |= tf.reshape(left_out <= (left_out[-1] - tf.size(kept)) % _ROUND, tf.shape(kept))
         self._places = tf.cast(tf.where(kept), tf.int32)
         self._token = tf.reshape(
             tf.cumsum(tf.cast(tf.reshape(kept, [-1]), tf.int32)) - 1, tf.shape(kept)
@@ -32,8 +37,8 @@ class Packed(Padded):
         # One past the end is a vector of zeros.
         self._vector = tf.where(kept[:, None, :], self._vector, tf.size(self._slot))
 
-    def flatten(self, ids: Any) -> Any:
-        return tf.gather_nd(ids, self._places)
+    def flatten(self, by_row: Any) -> Any:
+        return tf.gather_nd(by_row, self._places)
 
     def split_heads(self, qkv: Any) -> list[Any]:
         return tf.unstack(self._move(qkv, self._qkv_vector, self._qkv_slot), 3)

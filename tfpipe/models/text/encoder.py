@@ -1,80 +1,65 @@
-"""One Keras classifier for BERT, RoBERTa, XLM-R and DistilBERT."""
+"""One Keras classifier for every family of text encoder."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import keras
 from keras import ops
 
-from tfpipe.backends.kernels import Kernels, Padded
+from tfpipe.backends.kernels import Kernels
+from tfpipe.models.text import attention
+from tfpipe.models.text.architecture import Architecture
+from tfpipe.models.text.layers import (
+    ACTIVATIONS,
+    Call,
+    Part,
+    Shapes,
+    Weights,
+    dense_shapes,
+    norm_shapes,
+)
 
-ACTIVATIONS = {
-    "gelu": functools.partial(ops.gelu, approximate=False),
-    "gelu_new": functools.partial(ops.gelu, approximate=True),
-    "gelu_pytorch_tanh": functools.partial(ops.gelu, approximate=True),
-    "relu": ops.relu,
-    "tanh": ops.tanh,
-}
 _SEEDS_PER_BLOCK = 3
-_MASKED = -30_000.0  # Far enough for softmax, and finite in float16.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    vocabulary_size: int
-    width: int
-    depth: int
-    heads: int
-    inner_width: int
-    positions: int
-    token_types: int
-    position_pad_id: int | None
-    """RoBERTa numbers the tokens other than this one, starting just after it."""
-    activation: str
-    epsilon: float
-    dropout: float
-    attention_dropout: float
-    head_dropout: float
-    head_activation: str
-    outputs: int
-    pooling: str = "first"
-    scale: Sequence[float] = ()
-    """With `offset`, it puts each output into its target's units."""
-    offset: Sequence[float] = ()
-
-    @property
-    def longest_input(self) -> int:
-        return self.positions - (0 if self.position_pad_id is None else self.position_pad_id + 1)
+def _embedding_shapes(a: Architecture) -> Shapes:
+    rows = {
+        "word": a.vocabulary_size,
+        "position": a.positions * a.has_position_table,
+        "type": a.token_types,
+    }
+    width = a.embedding_width or a.width
+    tables = {f"{name}_embeddings": (count, width) for name, count in rows.items() if count}
+    return tables | norm_shapes("norm", width, a)
 
 
-class _Part(keras.layers.Layer):
-    """A layer whose weights are made at once, as zeros for a checkpoint to fill."""
+def _block_shapes(a: Architecture, number: int) -> Shapes:
+    def dense(name: str, inputs: int, outputs: int) -> Shapes:
+        return dense_shapes(name, inputs, outputs, name not in a.unbiased)
 
-    def __init__(self, name: str, **shapes: tuple[int, ...]) -> None:
-        super().__init__(name=name)
-        self.w = {
-            key: self.add_weight(shape=shape, initializer="zeros", name=key, autocast=False)
-            for key, shape in shapes.items()
-        }
-        self.built = True
-
-    def read(self) -> dict[str, Any]:
-        """In the precision to compute in; norms stay in float32."""
-        return {
-            key: ops.cast(weight.value, "float32" if "norm" in key else self.compute_dtype)
-            for key, weight in self.w.items()
-        }
+    follows_a_norm = a.is_pre_norm and not number
+    return {
+        **dense("qkv", a.width, 3 * a.width),
+        **dense("attended", a.width, a.width),
+        **({} if follows_a_norm else norm_shapes("attended_norm", a.width, a)),
+        **dense("inner", a.width, a.inner_width * (1 + a.is_gated)),
+        **dense("outer", a.inner_width, a.width),
+        **norm_shapes("outer_norm", a.width, a),
+    }
 
 
-def _dense_shapes(name: str, inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
-    return {f"{name}_kernel": (inputs, outputs), f"{name}_bias": (outputs,)}
-
-
-def _norm_shapes(name: str, width: int) -> dict[str, tuple[int, ...]]:
-    return {f"{name}_scale": (width,), f"{name}_bias": (width,)}
+def _further_shapes(a: Architecture) -> dict[str, Shapes]:
+    """Of the parts that only some families have."""
+    parts = {"distances": attention.KINDS[a.attention].shapes(a)}
+    if a.embedding_width:
+        parts["widening"] = dense_shapes("dense", a.embedding_width, a.width)
+    if a.convolution:
+        kernel = {"dense_kernel": (a.convolution[0], a.width, a.width), "dense_bias": (a.width,)}
+        parts["convolution"] = kernel | norm_shapes("norm", a.width, a)
+    if a.is_pre_norm:
+        parts["last"] = norm_shapes("norm", a.width, a)
+    return {name: shapes for name, shapes in parts.items() if shapes}
 
 
 @keras.saving.register_keras_serializable("tfpipe")
@@ -87,106 +72,116 @@ class TextClassifier(keras.Model):
         self.recompute = False
         self.kernels = Kernels()
         self.seeds = keras.random.SeedGenerator()
-        self.embeddings = _Part(
-            "embeddings",
-            word_embeddings=(a.vocabulary_size, a.width),
-            position_embeddings=(a.positions, a.width),
-            **({"type_embeddings": (a.token_types, a.width)} if a.token_types else {}),
-            **_norm_shapes("norm", a.width),
+        self.embeddings = Part("embeddings", _embedding_shapes(a))
+        self.blocks = [Part(f"block_{n}", _block_shapes(a, n)) for n in range(a.depth)]
+        self.further = {name: Part(name, shapes) for name, shapes in _further_shapes(a).items()}
+        pooler = dense_shapes("dense", a.width, a.width, "pooler" not in a.unbiased)
+        self.pooler = Part(
+            "pooler", pooler | (norm_shapes("norm", a.width, a) if a.is_pre_norm else {})
         )
-        self.blocks = [
-            _Part(
-                f"block_{number}",
-                **_dense_shapes("qkv", a.width, 3 * a.width),
-                **_dense_shapes("attended", a.width, a.width),
-                **_norm_shapes("attended_norm", a.width),
-                **_dense_shapes("inner", a.width, a.inner_width),
-                **_dense_shapes("outer", a.inner_width, a.width),
-                **_norm_shapes("outer_norm", a.width),
-            )
-            for number in range(a.depth)
-        ]
-        self.pooler = _Part("pooler", **_dense_shapes("dense", a.width, a.width))
-        self.classifier = _Part("classifier", **_dense_shapes("dense", a.width, a.outputs))
+        self.classifier = Part("classifier", dense_shapes("dense", a.width, a.outputs))
         self.built = True
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "architecture": dataclasses.asdict(self.architecture)}
 
+    def parts(self) -> list[Part]:
+        return [self.embeddings, *self.blocks, *self.further.values(), self.pooler, self.classifier]
+
     def call(self, inputs: dict[str, Any], training: bool = False) -> Any:
-        a = self.architecture
+        return self.outputs_and_embeddings(inputs, training)[0]
+
+    def outputs_and_embeddings(self, inputs: dict[str, Any], training: bool = False) -> tuple:
+        a, mask = self.architecture, ops.convert_to_tensor(inputs["attention_mask"])
+        w = {part.name: part.read() for part in self.parts()}
+        kernels = self.kernels if training else self.kernels.for_prediction()
+        tokens = kernels.layout(mask, a.heads, a.width // a.heads)
         seed = self.seeds.next() if training else None
+        call = Call(a, kernels, mask, tokens, self.blocks[0].compute_dtype, seed)
+        pooled = _encode(call, inputs, w, self.recompute and training)
+        x = ACTIVATIONS[a.head_activation](
+            call.dense(ops.cast(pooled, self.pooler.compute_dtype), w["pooler"], "dense")
+        )
+        x = call.norm(x, w["pooler"], "norm") if a.is_pre_norm else x
+        x = ops.cast(
+            call.dense(call.drop(x, a.head_dropout, 1), w["classifier"], "dense"), "float32"
+        )
+        if a.scale:
+            x = x * ops.array(a.scale, "float32") + ops.array(a.offset, "float32")
+        return x, pooled
 
-        def drop(x: Any, rate: float, place: int) -> Any:
-            if seed is None or not rate:
-                return x
-            return self.kernels.dropout(x, rate, seed + ops.array([place, 0], seed.dtype))
 
-        mask = inputs["attention_mask"]
-        tokens = self.kernels.layout(mask, a.heads, a.width // a.heads)
-        bias = ops.cast(1 - mask, self.compute_dtype)[:, None, None, :] * _MASKED
-        x = drop(self._embed(inputs, tokens), a.dropout, 0)
-        for number, part in enumerate(self.blocks):
-            block = functools.partial(self._block, tokens, bias, drop, training, number)
-            x = (keras.remat(block) if self.recompute and training else block)(x, part.read())
-        if a.pooling == "mean":
-            weights = ops.cast(mask, "float32")[:, :, None]
-            total = ops.sum(ops.cast(tokens.by_row(x), "float32") * weights, axis=1)
-            x = ops.cast(total / ops.maximum(ops.sum(weights, axis=1), 1), self.compute_dtype)
-        x = ACTIVATIONS[a.head_activation](self._dense(x, self.pooler.read(), "dense"))
-        x = ops.cast(drop(x, a.head_dropout, 1), self.classifier.compute_dtype)
-        x = ops.cast(self._dense(x, self.classifier.read(), "dense"), "float32")
-        return x * ops.array(a.scale, "float32") + ops.array(a.offset, "float32") if a.scale else x
+def _encode(call: Call, inputs: dict[str, Any], w: dict[str, Weights], recomputes: bool) -> Any:
+    """`[rows, width]` in float32."""
+    a, x = call.a, _embed(call, inputs, w)
+    attend = attention.KINDS[a.attention](call, w.get("distances", {}))
+    for number in range(a.depth):
+        block = functools.partial(_block, call, attend, number)
+        before, x = x, (keras.remat(block) if recomputes else block)(x, w[f"block_{number}"])
+        if a.convolution and not number:
+            x = call.norm(x + _convolve(call, before, w["convolution"]), w["convolution"], "norm")
+    x = ops.cast(call.norm(x, w["last"], "norm") if a.is_pre_norm else x, "float32")
+    if a.pooling == "first":
+        return x
+    weights = ops.cast(call.mask, "float32")[:, :, None]
+    return ops.sum(call.tokens.by_row(x) * weights, axis=1) / ops.maximum(
+        ops.sum(weights, axis=1), 1
+    )
 
-    def _dense(self, x: Any, w: dict[str, Any], name: str) -> Any:
-        return self.kernels.dense(x, w[f"{name}_kernel"], w[f"{name}_bias"])
 
-    def _norm(self, x: Any, w: dict[str, Any], name: str) -> Any:
-        scale, bias = w[f"{name}_scale"], w[f"{name}_bias"]
-        return self.kernels.layer_norm(x, scale, bias, self.architecture.epsilon)
+def _embed(call: Call, inputs: dict[str, Any], w: dict[str, Weights]) -> Any:
+    a, ids, tables = call.a, ops.convert_to_tensor(inputs["input_ids"]), w["embeddings"]
+    numbers = {"word_embeddings": ids}
+    if a.position_pad_id is not None:
+        counted = ops.cast(ids != a.position_pad_id, ids.dtype)
+        numbers["position_embeddings"] = ops.cumsum(counted, axis=1) * counted + a.position_pad_id
+    elif a.has_position_table:
+        numbers["position_embeddings"] = ops.cumsum(ops.ones_like(ids), axis=1) - 1
+    if a.token_types:  # RoBERTa has one type, whatever the tokenizer says.
+        types = inputs.get("token_type_ids", ops.zeros_like(ids))
+        numbers["type_embeddings"] = ops.minimum(types, a.token_types - 1)
+    found = (call.kernels.lookup(tables[key], call.tokens.flatten(n)) for key, n in numbers.items())
+    x = call.norm(functools.reduce(ops.add, found), tables, "norm")
+    # Without norms on its way, the sum of all blocks outgrows the digits of bfloat16.
+    x = call.drop(x if a.is_pre_norm else ops.cast(x, call.dtype), a.dropout, 0)
+    return call.dense(x, w["widening"], "dense") if a.embedding_width else x
 
-    def _embed(self, inputs: dict[str, Any], tokens: Padded) -> Any:
-        a, ids = self.architecture, ops.convert_to_tensor(inputs["input_ids"])
-        if a.position_pad_id is None:
-            positions = ops.cumsum(ops.ones_like(ids), axis=1) - 1
-        else:
-            counted = ops.cast(ids != a.position_pad_id, ids.dtype)
-            positions = ops.cumsum(counted, axis=1) * counted + a.position_pad_id
-        numbers = {"word_embeddings": ids, "position_embeddings": positions}
-        if a.token_types:  # RoBERTa has one type, whatever the tokenizer says.
-            types = inputs.get("token_type_ids", ops.zeros_like(ids))
-            numbers["type_embeddings"] = ops.minimum(types, a.token_types - 1)
-        # Looked up before any cast, which would copy the whole table.
-        w = {key: weight.value for key, weight in self.embeddings.w.items()}
-        found = (self.kernels.lookup(w[key], tokens.flatten(n)) for key, n in numbers.items())
-        return ops.cast(self._norm(functools.reduce(ops.add, found), w, "norm"), self.compute_dtype)
 
-    def _block(
-        self,
-        tokens: Padded,
-        bias: Any,
-        drop: Any,
-        training: bool,
-        number: int,
-        x: Any,
-        w: dict[str, Any],
-    ) -> Any:
-        a, place = self.architecture, 2 + _SEEDS_PER_BLOCK * number
-        query, key, value = tokens.split_heads(self._dense(x, w, "qkv"))
-        # Only the first token is read from the last block, so only it is computed there.
-        first_only = a.pooling == "first" and number == a.depth - 1
-        if first_only:
-            query, x = query[:, :, :1], tokens.firsts(x)
-        scores = self.kernels.scores(query * tokens.size**-0.5, key) + bias
-        context = ops.matmul(drop(ops.softmax(scores), a.attention_dropout, place), value)
-        context = ops.reshape(context, (-1, a.width)) if first_only else tokens.join_heads(context)
+def _block(call: Call, attend: attention.Attention, number: int, x: Any, w: Weights) -> Any:
+    a, place = call.a, 2 + _SEEDS_PER_BLOCK * number
 
-        def add_and_norm(x: Any, inner: Any, name: str, place: int) -> Any:
-            x = x + drop(self._dense(inner, w, name), a.dropout, place)
-            return self._norm(x, w, f"{name}_norm")
+    def read(x: Any, name: str) -> Any:
+        is_due = a.is_pre_norm and f"{name}_norm_scale" in w
+        return ops.cast(call.norm(x, w, f"{name}_norm") if is_due else x, call.dtype)
 
-        x = add_and_norm(x, context, "attended", place + 1)
-        activate = ACTIVATIONS[a.activation]
-        if a.activation == "gelu":
-            activate, w = self.kernels.gelu_between(w, training)
-        return add_and_norm(x, activate(self._dense(x, w, "inner")), "outer", place + 2)
+    def add(x: Any, inner: Any, name: str, place: int) -> Any:
+        x = ops.cast(call.drop(call.dense(inner, w, name), a.dropout, place), x.dtype) + x
+        return x if a.is_pre_norm else call.norm(x, w, f"{name}_norm")
+
+    drop = functools.partial(call.drop, rate=a.attention_dropout, place=place)
+    # Only the first token is read from the last block, so only it is computed there.
+    if a.pooling == "first" and number == a.depth - 1:
+        context = attend.of_first_tokens(read(x, "attended"), w, number, drop)
+        x = call.tokens.firsts(x)
+    else:
+        context = attend(read(x, "attended"), w, number, drop)
+    x = add(x, context, "attended", place + 1)
+    activate = ACTIVATIONS[a.activation]
+    if a.activation == "gelu":
+        activate, w = call.kernels.gelu_between(w)
+    inner = call.dense(read(x, "outer"), w, "inner")
+    if a.is_gated:
+        inner, gate = ops.split(inner, 2, axis=1)
+        return add(x, activate(inner) * gate, "outer", place + 2)
+    return add(x, activate(inner), "outer", place + 2)
+
+
+def _convolve(call: Call, x: Any, w: Weights) -> Any:
+    assert call.a.convolution
+    (size, activation), tokens = call.a.convolution, call.tokens
+    rows = tokens.by_row(x) * ops.cast(call.mask, x.dtype)[:, :, None]
+    rows = ops.pad(rows, ((0, 0), (size // 2, size // 2), (0, 0)))
+    near = ops.concatenate([rows[:, n : n + tokens.width] for n in range(size)], axis=2)
+    kernel = ops.reshape(w["dense_kernel"], (-1, call.a.width))
+    found = call.kernels.dense(tokens.flatten(near), kernel, w["dense_bias"])
+    return ACTIVATIONS[activation](call.drop(found, call.a.dropout, -1))

@@ -8,10 +8,12 @@ from keras import ops
 
 from tfpipe.backends.kernels import Kernels
 from tfpipe.features.base import Feature
-from tfpipe.models import hub
 from tfpipe.models.network import Network, Request, TokenUsage, only_input
-from tfpipe.models.text import bert_family
-from tfpipe.models.text.encoder import Architecture, TextClassifier
+from tfpipe.models.text import checkpoint
+from tfpipe.models.text.architecture import Architecture
+from tfpipe.models.text.encoder import TextClassifier
+from tfpipe.models.text.families import FAMILIES
+from tfpipe.plumbing import hub
 from tfpipe.plumbing.errors import UserError
 from tfpipe.recipe import Recipe
 from tfpipe.tasks.base import Head, along_outputs
@@ -28,8 +30,7 @@ class TextNetwork(Network):
 
     @classmethod
     def claims(cls, source: str) -> bool:
-        config = hub.read_json(hub.need_file(source, hub.CONFIG))
-        return config.get("model_type") in bert_family.FAMILIES
+        return bool(checkpoint.family_of(hub.config_of(source)))
 
     @classmethod
     def choose_inputs(cls, source: str, features: list[Feature], are_named: bool) -> list[Feature]:
@@ -56,31 +57,34 @@ class TextNetwork(Network):
         seed: int = 0,
         renews_head: bool = False,
     ) -> None:
-        config = hub.read_json(hub.need_file(source, hub.CONFIG))
-        self._family = family = bert_family.FAMILIES[config["model_type"]]
-        self._config = config | _labels_of(heads) | ({"tfpipe_pooling": pooling} if pooling else {})
+        config = hub.config_of(source)
+        config["model_type"] = config["model_type"].removeprefix(checkpoint.MEAN_POOLED)
+        self._family = family = FAMILIES[config["model_type"]]
+        self._config = (
+            config | _labels_of(heads) | (family.pooling_config(pooling) if pooling else {})
+        )
         scale, offset = (along_outputs(heads, name) for name in ("scale", "offset"))
-        architecture = bert_family.architecture_of(self._config, len(scale))
+        architecture = checkpoint.architecture_of(self._config, len(scale))
         if (scale != 1).any() or offset.any():
             units = {"scale": tuple(scale.tolist()), "offset": tuple(offset.tolist())}
             architecture = dataclasses.replace(architecture, **units)  # type: ignore[arg-type]
-        weights = bert_family.read_weights(source, family)
-        head = [f"{family.classifier}.weight", f"{family.classifier}.bias"]
+        weights = checkpoint.read_weights(source, family)
+        head = [f"{family.modules['classifier/dense']}.{role}" for role in ("weight", "bias")]
         is_alike = config.get("id2label") == self._config["id2label"]
         keeps_head = head[0] in weights and is_alike and not renews_head
         if not keeps_head:
             weights = {name: values for name, values in weights.items() if name not in head}
 
-        self._table = weights[bert_family.word_table_name(family)]
+        self._table = weights[checkpoint.word_table_name(family)]
         self._kept = np.arange(len(self._table))
         if usage:
             _check(usage, architecture)
             # Ids up to RoBERTa's padding keep their numbers, since positions depend on it.
             self._kept = np.union1d(usage.ids, range((architecture.position_pad_id or 0) + 1))
-        weights[bert_family.word_table_name(family)] = self._table[self._kept]
+        weights[checkpoint.word_table_name(family)] = self._table[self._kept]
         architecture = dataclasses.replace(architecture, vocabulary_size=len(self._kept))
         model = TextClassifier(dataclasses.asdict(architecture))
-        bert_family.assign(model, family, weights, seed, [len(head.names) for head in heads])
+        checkpoint.assign(model, family, weights, seed, [len(head.names) for head in heads])
         if not keeps_head:
             model.classifier.w["dense_bias"].assign(along_outputs(heads, "bias"))
         super().__init__(model, new_weights=() if keeps_head else model.classifier.weights)
@@ -99,13 +103,21 @@ class TextNetwork(Network):
         super().configure(precision, kernels)
         self.model.kernels = kernels
         # In bfloat16, a thousand rows would share a hundred predictions.
-        self.model.classifier.dtype_policy = "float32"
+        self.model.pooler.dtype_policy = self.model.classifier.dtype_policy = "float32"
+
+    def outputs_and_embeddings(self, features: dict[str, Any]) -> tuple[Any, Any]:
+        return self.model.outputs_and_embeddings(self.model_input(features))
+
+    def hold_weights(self) -> None:
+        for part in self.model.parts():
+            part.hold()
 
     def bytes_per_token(self, width: int) -> int:
         a = self.model.architecture
         size = 4 if self.model.blocks[0].compute_dtype == "float32" else 2
         # About twice the least that could be kept, as the `ceiling` benchmark finds of XLA.
-        block = size * (16 * a.width + 4 * a.inner_width + 4 * a.heads * width)
+        inner, pairs = a.inner_width * (1 + a.is_gated), a.heads * width
+        block = size * (16 * a.width + 4 * inner + 4 * pairs)
         kept = size * a.width if self.model.recompute else block
         return a.depth * kept + 2 * block
 
@@ -113,17 +125,18 @@ class TextNetwork(Network):
         model = self.model
         model.recompute = recipe.gradient_checkpointing
         if recipe.freeze_layers is not None:
-            for part in (model.embeddings, *model.blocks[: recipe.freeze_layers]):
+            below = [part for name, part in model.further.items() if name != "last"]
+            for part in (model.embeddings, *below, *model.blocks[: recipe.freeze_layers]):
                 part.trainable = False
         if recipe.dropout is not None:
             rates = dict.fromkeys(("dropout", "attention_dropout", "head_dropout"), recipe.dropout)
             model.architecture = dataclasses.replace(model.architecture, **rates)
 
     def save(self, folder: str) -> None:
-        weights = bert_family.extract(self.model, self._family)
-        name, table = bert_family.word_table_name(self._family), self._table.astype(np.float32)
+        weights = checkpoint.extract(self.model, self._family)
+        name, table = checkpoint.word_table_name(self._family), self._table.astype(np.float32)
         table[self._kept] = weights[name]
-        bert_family.write_checkpoint(folder, self._config, weights | {name: table})
+        checkpoint.write_checkpoint(folder, self._config, weights | {name: table})
 
 
 def _labels_of(heads: list[Head]) -> dict[str, Any]:
