@@ -271,6 +271,7 @@ def _import(module: str, options: dict[str, Any]) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     action, options = _parse(arguments)
+    runtime.own_the_process()
     atexit.register(gc.freeze)  # Or leaving takes a second, searching TensorFlow for garbage.
     # So that what a command has begun is cleared away, as after Ctrl-C.
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

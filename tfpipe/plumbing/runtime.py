@@ -8,6 +8,8 @@ import subprocess
 import sys
 import typing
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Literal
 
@@ -24,6 +26,8 @@ _SEES_A_GPU = (
 )
 # TensorFlow would fetch 64 MiB for each opened file; its TPU build 512, and keep up to 160 GiB.
 GCS_VARIABLES = {"GCS_READ_CACHE_BLOCK_SIZE_MB": "0", "GCS_READ_CACHE_MAX_SIZE_MB": "0"}
+
+_unneeded: set[str] = set()
 
 
 def bound_gcs_reads() -> None:
@@ -56,7 +60,9 @@ def start_keras(backend: str = "auto") -> str:
         os.environ["KERAS_BACKEND"] = backend
         if found.kind != "CPU":  # Its runtime loads during the import, and may end the process.
             os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-        import_tensorflow(tensorflow_variables(found) if backend == "tensorflow" else {})
+        with _hidden(_unneeded - {backend}):
+            import_tensorflow(tensorflow_variables(found) if backend == "tensorflow" else {})
+            importlib.import_module("keras")
     running = importlib.import_module("keras").backend.backend()
     if backend not in ("auto", running):
         raise UserError(
@@ -64,6 +70,22 @@ def start_keras(backend: str = "auto") -> str:
             f"KERAS_BACKEND={backend} before anything imports Keras or TensorFlow."
         )
     return running
+
+
+def own_the_process() -> None:
+    """For the command. Keras would spend up to two seconds on importing these for its extras."""
+    _unneeded.update(("jax", "matplotlib", "sklearn"))
+
+
+@contextmanager
+def _hidden(packages: set[str]) -> Iterator[None]:
+    absent = packages - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
 
 
 def best_backend(found: Accelerator) -> str:

@@ -37,6 +37,15 @@ def forgetting_gradients() -> Iterator[None]:
                 del registered[name]
 
 
+def _erfc(x: Any) -> Any:
+    """TensorFlow's own takes three times as long in float32, and eight times in bfloat16."""
+    return tf.cast(1 - tf.math.erf(tf.cast(x, tf.float32)), x.dtype)
+
+
+def _is_gated(w: dict[str, Any]) -> bool:
+    return w["inner_kernel"].shape[1] != w["outer_kernel"].shape[0]
+
+
 class UncompiledKernels(Kernels):
     layout = Packed
 
@@ -68,7 +77,7 @@ class UncompiledKernels(Kernels):
 
         @tf.custom_gradient
         def scaled(n: Any) -> Any:
-            tail = tf.math.erfc(n)
+            tail = _erfc(n)
 
             def gradient(upstream: Any) -> Any:
                 with tf.control_dependencies([upstream]):  # Or it is held from the forward pass.
@@ -76,10 +85,9 @@ class UncompiledKernels(Kernels):
 
             return n * tail, gradient
 
-        is_gated = w["inner_kernel"].shape[1] != w["outer_kernel"].shape[0]
         # A gate is scaled with the rest of its layer, so it passes s on too.
         scales = {"inner_kernel": _GELU_SCALE, "inner_bias": _GELU_SCALE}
-        scales |= {} if is_gated else {"outer_kernel": _GELU_SCALE}
+        scales |= {} if _is_gated(w) else {"outer_kernel": _GELU_SCALE}
         return scaled, w | {key: w[key] * scale for key, scale in scales.items() if key in w}
 
     def layer_norm(self, x: Any, scale: Any, bias: Any, epsilon: float) -> Any:
@@ -130,7 +138,7 @@ class UncompiledKernels(Kernels):
 
 class PredictingKernels(UncompiledKernels):
     def gelu_between(self, w: dict[str, Any]) -> tuple[Callable, dict[str, Any]]:
-        return tf.nn.gelu, w
+        return lambda x: x * _erfc(x * _GELU_SCALE) * 0.5, w
 
 
 class FusedKernels(PredictingKernels):
@@ -139,6 +147,9 @@ class FusedKernels(PredictingKernels):
     def dense(self, x: Any, kernel: Any, bias: Any) -> Any:
         """A GELU or a sum that follows goes into the call too."""
         return tf.matmul(x, kernel) if bias is None else tf.nn.bias_add(tf.matmul(x, kernel), bias)
+
+    def gelu_between(self, w: dict[str, Any]) -> tuple[Callable, dict[str, Any]]:
+        return super().gelu_between(w) if _is_gated(w) else (tf.nn.gelu, w)
 
     def scores(self, query: Any, key: Any, scale: float, bias: Any) -> Any:
         return tf.matmul(query, key, adjoint_b=True) * scale + bias
