@@ -11,12 +11,8 @@ MASKS = ("pooled", "independent", "none")
 
 
 def run():
-    header = ["first", "second", "score"]
-    splits = {
-        split: {"files": DATA / "stsb" / f"{name}.csv", "header": header}
-        for split, name in (("train", "train"), ("validation", "dev"))
-    }
-    pair = {"kind": "text", "columns": header[:2], "tokenizer": TINY, "max_length": 64}
+    splits = {"train": DATA / "stsb" / "train.csv", "validation": DATA / "stsb" / "dev.csv"}
+    pair = {"kind": "text", "columns": ["sentence1", "sentence2"], "tokenizer": TINY}
     shard(write_spec(splits, {"pair": pair, "score": "number"}))
     heading(
         "Masks", "Pearson", "Its standard error", "Training loss", "Its standard error", "Rows/s"

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import json
 import random
+import re
 import subprocess
 import sys
 import time
@@ -24,6 +25,23 @@ RUDE = ["bad", "awful"]
 CHARACTERS = {"kind": "text", "tokenizer": "characters"}
 
 
+# As deberta-v3-base has them, but for the sizes.
+DEBERTA = {
+    "relative_attention": True,
+    "share_att_key": True,
+    "pos_att_type": "p2c|c2p",
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+    "position_buckets": 8,
+}
+NEWER_FAMILIES = {
+    "deberta-v2": DEBERTA | {"conv_kernel_size": 3, "conv_act": "gelu"},
+    "modernbert": {"local_attention": 4, "pad_token_id": 0, "classifier_pooling": "mean"},
+    "mpnet": {},
+    "electra": {"embedding_size": 8},
+}
+
+
 def write_tiny_model(folder, model_type="bert"):
     from tfpipe.models.text import checkpoint
     from tfpipe.models.text.encoder import TextClassifier
@@ -39,6 +57,7 @@ def write_tiny_model(folder, model_type="bert"):
         "num_attention_heads": 2,
         "intermediate_size": 32,
         "max_position_embeddings": 64,
+        **NEWER_FAMILIES.get(model_type, {}),
     }
     family = FAMILIES[model_type]
     model = TextClassifier(dataclasses.asdict(checkpoint.architecture_of(config, 2)))
@@ -49,6 +68,14 @@ def write_tiny_model(folder, model_type="bert"):
     if model_type == "bert":
         (folder / "vocab.txt").write_text("\n".join(words) + "\n")
     return str(folder)
+
+
+def tiny_run(reviews, folder, model_type, **options):
+    """A few large steps, so that no weight is left as it was."""
+    model = write_tiny_model(folder / "model", model_type)
+    options = {"target": "lang", "steps": 2, "learning_rate": 0.01, "eval_split": "none", **options}
+    tfpipe.train(reviews / "shards", folder / "run", model=model, precision="float32", **options)
+    return folder / "run"
 
 
 def review_table(rows, seed):
@@ -174,7 +201,9 @@ def weights_of(run):
 
     weights = safetensors.numpy.load_file(Path(run, "model", "model.safetensors"))
     # A key's bias has no true gradient, so Adam turns its rounding noise into whole steps.
-    return np.concatenate([v.ravel() for k, v in sorted(weights.items()) if "key.bias" not in k])
+    return np.concatenate(
+        [v.ravel() for k, v in sorted(weights.items()) if not re.search(r"(key|attn\.k)\.bias", k)]
+    )
 
 
 def hardware(device="CPU", strategy="single", precision="float32"):

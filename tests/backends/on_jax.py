@@ -32,8 +32,11 @@ def main():
     jax.monitoring.register_event_listener(lambda event, **_: compiled.append("misses" in event))
     report = []
     for name, arguments, keywords in json.loads(sys.argv[1]):
-        result = getattr(tfpipe, name)(*arguments, **keywords)
-        result = result.to_dict("list") if name == "predict" else result
+        if name == "Predictor":
+            result = tfpipe.Predictor(arguments[0], **keywords)(arguments[1])
+        else:
+            result = getattr(tfpipe, name)(*arguments, **keywords)
+        result = result.to_dict("list") if name in ("predict", "Predictor") else result
         report.append({"result": result, "lowered": [*lowered], "compiled": sum(compiled)})
         lowered.clear()
         compiled.clear()

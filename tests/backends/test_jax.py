@@ -238,3 +238,33 @@ def test_all_hosts_start_from_the_chiefs_weights(tmp_path):
     assert training["result"]["validation"]["loss"] == pytest.approx(
         tfpipe.evaluate(*places[::-1], **EXACT)["loss"], abs=1e-6
     )
+
+
+def test_the_newer_families_make_the_same_update_and_a_predictor_the_same_numbers(
+    reviews, tmp_path
+):
+    options = {
+        "target": "lang",
+        "steps": 2,
+        "buckets": 1,
+        "dropout": 0,
+        "eval_split": "none",
+        **EXACT,
+    }
+    texts, calls = support.review_table(5, 0).text.tolist(), []
+    for family in support.NEWER_FAMILIES:
+        own = options | {"model": support.write_tiny_model(tmp_path / family, family)}
+        tfpipe.train(reviews / "shards", tmp_path / f"{family}-tensorflow", **own)
+        calls.append(("train", (reviews / "shards", tmp_path / f"{family}-jax"), own))
+    run = tmp_path / "deberta-v2-tensorflow"
+    *trainings, called = on_jax([*calls, ("Predictor", (run, texts), EXACT)], devices=2)
+    for family, training in zip(support.NEWER_FAMILIES, trainings, strict=True):
+        assert training["lowered"]
+        found, expected = (
+            support.weights_of(tmp_path / f"{family}-{each}") for each in ("jax", "tensorflow")
+        )
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    expected = tfpipe.Predictor(run, **EXACT)(texts)
+    pd.testing.assert_frame_equal(
+        pd.DataFrame(called["result"]), expected, check_dtype=False, atol=1e-5
+    )

@@ -12,6 +12,11 @@ STRUCTURE = {"TPUReplicateMetadata", "TPUReplicatedInput", "TPUReplicatedOutput"
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_every_step_traces_statically_under_tpu_strategy(reviews, rich, tmp_path, hosts):
     families = {"bert": "toxic", "roberta": "lang", "xlm-roberta": "tags", "distilbert": "toxic"}
+    families |= dict(
+        list(zip(support.NEWER_FAMILIES, ["toxic", "lang", "toxic", "tags"], strict=True))[
+            hosts - 1 :: 2
+        ]
+    )
     jobs = [
         (reviews / "shards", support.write_tiny_model(tmp_path / name, name), target)
         for name, target in families.items()

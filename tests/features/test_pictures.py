@@ -142,6 +142,40 @@ def test_augmentation_is_seeded_and_resumes(tmp_path):
     np.testing.assert_array_equal(images(start_step=7, host_index=1, host_count=2), whole[7:, 10:])
 
 
+def test_a_resized_crop_and_jitter_stay_in_their_ranges_and_resume(tmp_path):
+    # Red tells a pixel's row, and green its column.
+    pixels = np.stack([*np.mgrid[:200, :100] + 20, np.full((200, 100), 90)], -1).astype(np.uint8)
+    Image.fromarray(pixels).save(content := io.BytesIO(), "PNG")
+    support.convert(
+        tmp_path,
+        pd.DataFrame({"x": [content.getvalue()] * 200}),
+        {"x": {"kind": "image", "size": 50}},
+    )
+
+    def images(augment, **options):
+        batches = tfpipe.load(
+            tmp_path / "shards", batch_size=100, epochs=1, augment=augment, **options
+        )
+        return np.concatenate([batch["x"] for batch in batches]).astype(float)
+
+    crops = images("resized_crop")
+    height, width = (
+        np.ptp(crops[..., n], axis=(1, 2)) / 0.98 / side for n, side in enumerate((200, 100))
+    )
+    assert 0.32 < (height * width).min() < 0.4 < 0.9 < (height * width).max() < 1.03
+    assert 0.7 < (height / width).min() < 0.85 < 1.2 < (height / width).max() < 1.42
+    assert len({tuple(crop[0, 0]) for crop in crops}) > 150
+
+    plain, jittered = images(None)[0], images("color_jitter")
+    grey = [0.299, 0.587, 0.114]
+    brightness = (jittered @ grey).mean((1, 2)) / (plain @ grey).mean()
+    contrast = (jittered @ grey).std((1, 2)) / (plain @ grey).std() / brightness
+    for factors in (brightness, contrast):
+        assert 0.68 < factors.min() < 0.75 < 1.2 < factors.max() < 1.32
+    both = ["resized_crop", "color_jitter"]
+    np.testing.assert_array_equal(images(both, start_step=1), images(both)[100:])
+
+
 def test_rejected_pictures_are_never_read(tmp_path, inbox):
     for number in range(12):
         Image.fromarray(np.random.default_rng(number).integers(0, 256, (99, 99, 3), np.uint8)).save(

@@ -124,3 +124,26 @@ def test_a_long_text_is_cut_early_without_a_change_to_its_ids(name):
         assert found.truncated.tolist() == [
             len(ids) > max_length for ids in reference(name)(texts)["input_ids"]
         ]
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_file_as_debertas_is(tmp_path):
+    import sentencepiece
+
+    texts = support.review_table(50, 0).text.tolist()
+    with open(tmp_path / "spm.model", "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts),
+            model_writer=file,
+            vocab_size=30,
+            hard_vocab_limit=False,
+            minloglevel=2,
+            **dict(zip(("pad_id", "bos_id", "eos_id", "unk_id"), range(4), strict=True)),
+            **{
+                f"{n}_piece": f"[{s}]"
+                for n, s in (("pad", "PAD"), ("bos", "CLS"), ("eos", "SEP"), ("unk", "UNK"))
+            },
+        )
+    (tmp_path / "config.json").write_text('{"model_type": "deberta-v2"}')
+    texts += support.odd_texts(200, 0)
+    found = encoder.Encoder(bundle.resolve(str(tmp_path)))([pa.array(texts)], 512, "head").ids
+    assert found.to_pylist() == AutoTokenizer.from_pretrained(tmp_path)(texts).input_ids

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import BertConfig, BertForSequenceClassification
 from transformers.activations import ACT2FN
+from transformers.loss.loss_utils import ForSequenceClassificationLoss
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 
@@ -34,5 +35,5 @@ class MeanPooledClassifier(BertForSequenceClassification):
         logits = self.get_submodule(classifier)(hidden)
         if labels is None:
             return SequenceClassifierOutput(logits=logits)
-        loss = self.loss_function(labels=labels, pooled_logits=logits, config=self.config)
+        loss = ForSequenceClassificationLoss(labels, logits, self.config)
         return SequenceClassifierOutput(loss=loss, logits=logits)

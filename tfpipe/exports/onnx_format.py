@@ -3,10 +3,13 @@
 import functools
 import json
 import logging
+import math
 import os
 from collections.abc import Callable
 from typing import Any
 
+import keras
+import numpy as np
 import tensorflow as tf
 
 from tfpipe.exports.serving import plain_name, predictions_by_target, spec_of_column
@@ -18,8 +21,9 @@ from tfpipe.models.network import Network
 from tfpipe.plumbing.errors import UserError, listing, require_extra
 from tfpipe.runs.run import Run
 
-_FILE = "model.onnx"
+_FILE, _WEIGHTS = "model.onnx", "model.onnx.data"
 _OPSET = 18
+_LARGE_BYTES = 1 << 20
 _MOST_BYTES_INSIDE = 1_900_000_000  # Protobuf ends at 2 GB.
 
 
@@ -33,25 +37,26 @@ def write(run: Run, folder: str) -> None:
     specs = [spec for own, _ in inlets.values() for spec in own]
     names = [plain_name(task.name) for task in tasks] if tasks[1:] else [tasks[0].served_as[0]]
 
+    # tf2onnx would put all variables into one protobuf, but it leaves tensors out.
+    apart = [(w, tf.identity(w.value)) for w in network.model.weights if _bytes(w) > _LARGE_BYTES]
+
     def serve(*columns: tf.Tensor) -> dict[str, tf.Tensor]:
         given = iter(columns)
         features = {name: read(*(next(given) for _ in own)) for name, (own, read) in inlets.items()}
-        found = predictions_by_target(run, network, features).values()
+        with keras.StatelessScope(apart):
+            found = predictions_by_target(run, network, features).values()
         return dict(zip(names, found, strict=True))
 
     if len({*names, *(spec.name for spec in specs)}) < len(names) + len(specs):
         raise UserError(
             f"ONNX needs distinct names, but has {listing([*(s.name for s in specs), *names])}."
         )
-    is_large = (
-        sum(4 * weight.shape.num_elements() for weight in network.model.weights)
-        > _MOST_BYTES_INSIDE
-    )
-    model = _convert(tf.function(serve, autograph=False), specs, folder if is_large else None)
+    model = _convert(tf.function(serve, autograph=False), specs)
     model.graph.output.sort(key=lambda output: names.index(output.name))
     for name, task in zip(names, tasks, strict=True):
         model.metadata_props.add(key=name, value=json.dumps(task.names))
-    onnx.save(model, os.path.join(folder, _FILE))
+    is_large = sum(map(_bytes, network.model.weights)) > _MOST_BYTES_INSIDE
+    onnx.save(model, os.path.join(folder, _FILE), save_as_external_data=is_large, location=_WEIGHTS)
     for text in texts:
         if isinstance(text, Text):
             write_tokenizer(
@@ -59,19 +64,25 @@ def write(run: Run, folder: str) -> None:
             )
 
 
-def _convert(function: Any, specs: list[tf.TensorSpec], weights_folder: str | None) -> Any:
+def _bytes(weight: Any) -> int:
+    return 4 * math.prod(weight.shape)
+
+
+def _convert(function: Any, specs: list[tf.TensorSpec]) -> Any:
     import tf2onnx
+    from onnx import defs, numpy_helper
 
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # What it cannot do is named below.
     _teach_tf2onnx()
-    model, apart = tf2onnx.convert.from_function(
-        function, specs, opset=_OPSET, large_model=bool(weights_folder)
-    )
-    for name, content in (apart.name_to_tensor_data if weights_folder else {}).items():
-        with open(os.path.join(weights_folder or "", name), "wb") as file:
-            file.write(content)
-    from onnx import defs
-
+    model, _ = tf2onnx.convert.from_function(function, specs, opset=_OPSET)
+    captured = {
+        inner.name: outer for outer, inner in function.get_concrete_function(*specs).graph.captures
+    }
+    for each in [each for each in model.graph.input if each.name in captured]:
+        model.graph.initializer.append(
+            numpy_helper.from_array(captured[each.name].numpy(), each.name)
+        )
+        model.graph.input.remove(each)
     if unknown := sorted({node.op_type for node in model.graph.node if not defs.has(node.op_type)}):
         raise UserError(
             f"ONNX lacks the model's operations {listing(unknown)}. Use --format saved-model."
@@ -81,7 +92,6 @@ def _convert(function: Any, specs: list[tf.TensorSpec], weights_folder: str | No
 
 @functools.cache
 def _teach_tf2onnx() -> None:
-    import numpy as np
     from tf2onnx import handler, utils
 
     @handler.tf_op("Erfc")

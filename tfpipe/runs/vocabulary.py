@@ -15,7 +15,13 @@ from tfpipe.shards.manifest import used_ids_file
 from tfpipe.tokenizer import bundle
 from tfpipe.tokenizer.bundle import FACTS
 
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "sentencepiece.bpe.model",
+    "spm.model",
+)
 
 
 def check_checkpoint(selection: Selection, inputs: list[Feature], model: str) -> None:

@@ -20,6 +20,8 @@ class Attention:
         self._call, self._options = call, call.a.attention_options
         self._bias = ops.cast(1 - call.mask, call.dtype)[:, None, None, :] * _MASKED
         self._scale = call.tokens.size**-0.5
+        self.learnt: Weights = {}
+        """It comes back in `w`: a block that is recomputed has gradients only for arguments."""
 
     @classmethod
     def shapes(cls, a: Architecture) -> Shapes:
@@ -117,7 +119,10 @@ class Bucketed(_Relative):
         numbers = self._by_distance(bands + self._BANDS * (ahead > 0), _offsets(width))
         learnt = ops.transpose(call.kernels.lookup(shared["distance_embeddings"], numbers))
         learnt = ops.broadcast_to(learnt[None, :, None], (1, call.a.heads, width, 2 * width))
-        self._bias += ops.cast(_by_pair(learnt, width), call.dtype)
+        self.learnt = {"distances": self._bias + ops.cast(_by_pair(learnt, width), call.dtype)}
+
+    def _scores(self, query: Any, key: Any, w: Weights, block: int) -> Any:
+        return self._call.kernels.scores(query, key, self._scale, w["distances"])
 
 
 class Disentangled(_Relative):
@@ -149,11 +154,11 @@ class Disentangled(_Relative):
         self._rows = [self._by_distance(numbers, each) for each in (-offsets, offsets)]
         table = shared["distance_embeddings"]
         table = call.norm(table, shared, "norm") if self._options["has_norm"] else table
-        self._table = ops.cast(table, call.dtype)
+        self.learnt = {"distances": ops.cast(table, call.dtype)}
 
     def _scores(self, query: Any, key: Any, w: Weights, block: int) -> Any:
         call, tokens = self._call, self._call.tokens
-        table = call.drop(self._table, call.a.dropout, self._FIRST_SEED + block)
+        table = call.drop(w["distances"], call.a.dropout, self._FIRST_SEED + block)
         kernels, biases = (ops.split(w[f"qkv_{each}"], 3, axis=-1) for each in ("kernel", "bias"))
 
         def against_distances(vectors: Any, rows: Any, layer: int) -> Any:

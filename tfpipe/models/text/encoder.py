@@ -117,7 +117,10 @@ def _encode(call: Call, inputs: dict[str, Any], w: dict[str, Weights], recompute
     attend = attention.KINDS[a.attention](call, w.get("distances", {}))
     for number in range(a.depth):
         block = functools.partial(_block, call, attend, number)
-        before, x = x, (keras.remat(block) if recomputes else block)(x, w[f"block_{number}"])
+        before, x = (
+            x,
+            (keras.remat(block) if recomputes else block)(x, w[f"block_{number}"] | attend.learnt),
+        )
         if a.convolution and not number:
             x = call.norm(x + _convolve(call, before, w["convolution"]), w["convolution"], "norm")
     x = ops.cast(call.norm(x, w["last"], "norm") if a.is_pre_norm else x, "float32")
