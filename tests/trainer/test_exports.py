@@ -96,7 +96,7 @@ def test_onnx_has_each_target_and_column_and_keeps_large_weights_apart(
     assert (tmp_path / "onnx" / "model.onnx.data").stat().st_size
     columns = {
         "amount": table.amount.to_numpy("float32"),
-        "lang": pd.Index(["en", "it", "tr"]).get_indexer(table.lang),
+        "lang": pd.Index(["en", "it", "tr"]).get_indexer(table.lang).astype("int32"),
     }
     price, rich = session.run(None, tokenized(tmp_path / "onnx", table.text) | columns)
     np.testing.assert_allclose(price[:, 0], expected.price, rtol=1e-6)

@@ -53,6 +53,8 @@ def write(run: Run, folder: str) -> None:
         )
     model = _convert(tf.function(serve, autograph=False), specs)
     model.graph.output.sort(key=lambda output: names.index(output.name))
+    for each in (*model.graph.input, *model.graph.output):
+        each.type.tensor_type.shape.dim[0].dim_param = "rows"
     for name, task in zip(names, tasks, strict=True):
         model.metadata_props.add(key=name, value=json.dumps(task.names))
     is_large = sum(map(_bytes, network.model.weights)) > _MOST_BYTES_INSIDE
@@ -83,6 +85,10 @@ def _convert(function: Any, specs: list[tf.TensorSpec]) -> Any:
             numpy_helper.from_array(captured[each.name].numpy(), each.name)
         )
         model.graph.input.remove(each)
+    read = {name for node in model.graph.node for name in node.input}
+    if not any(each.g.node for node in model.graph.node for each in node.attribute):  # No branches.
+        for each in [each for each in model.graph.initializer if each.name not in read]:
+            model.graph.initializer.remove(each)  # Or the runtime warns of it.
     if unknown := sorted({node.op_type for node in model.graph.node if not defs.has(node.op_type)}):
         raise UserError(
             f"ONNX lacks the model's operations {listing(unknown)}. Use --format saved-model."

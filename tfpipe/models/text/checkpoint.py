@@ -12,7 +12,7 @@ import safetensors.numpy
 from tfpipe.models.text.architecture import Architecture
 from tfpipe.models.text.encoder import TextClassifier
 from tfpipe.models.text.families import FAMILIES, Family
-from tfpipe.models.text.layers import ACTIVATIONS, Part
+from tfpipe.models.text.layers import ACTIVATIONS
 from tfpipe.plumbing import hub
 from tfpipe.plumbing.errors import UserError, check_choice
 
@@ -36,7 +36,7 @@ def architecture_of(config: dict[str, Any], outputs: int) -> Architecture:
     return replace(a, outputs=outputs)
 
 
-def _pairs(model: TextClassifier, family: Family) -> Iterator[tuple[Part, Any, list[str]]]:
+def _pairs(model: TextClassifier, family: Family) -> Iterator[tuple[Any, Any, list[str]]]:
     """Each variable, with the checkpoint's tensors that are stacked to make it."""
     for part in model.parts():
         for key, variable in part.w.items():

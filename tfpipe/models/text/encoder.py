@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -13,7 +14,6 @@ from tfpipe.models.text.architecture import Architecture
 from tfpipe.models.text.layers import (
     ACTIVATIONS,
     Call,
-    Part,
     Shapes,
     Weights,
     dense_shapes,
@@ -21,6 +21,42 @@ from tfpipe.models.text.layers import (
 )
 
 _SEEDS_PER_BLOCK = 3
+
+
+class _Part(keras.layers.Layer):
+    """A layer whose weights are made at once, as zeros for a checkpoint to fill.
+
+    A `.keras` file finds them by this class's name.
+    """
+
+    def __init__(self, name: str, shapes: Shapes) -> None:
+        super().__init__(name=name)
+        self.w = {
+            key: self.add_weight(shape=shape, initializer="zeros", name=key, autocast=False)
+            for key, shape in shapes.items()
+        }
+        self._held: Callable[[], Weights] | None = None
+        self.built = True
+
+    def hold(self) -> None:
+        """Casts its weights once and for all."""
+        held = self.read()
+        self._held = lambda: held  # Keras would track a dict as more weights.
+
+    def read(self) -> Weights:
+        """In the precision to compute in.
+
+        Norms stay in float32. So do tables, since a cast would copy all that is not looked up.
+        """
+        if self._held:
+            return self._held()
+        return {
+            key: ops.cast(
+                weight.value,
+                "float32" if "norm" in key or "embeddings" in key else self.compute_dtype,
+            )
+            for key, weight in self.w.items()
+        }
 
 
 def _embedding_shapes(a: Architecture) -> Shapes:
@@ -72,20 +108,20 @@ class TextClassifier(keras.Model):
         self.recompute = False
         self.kernels = Kernels()
         self.seeds = keras.random.SeedGenerator()
-        self.embeddings = Part("embeddings", _embedding_shapes(a))
-        self.blocks = [Part(f"block_{n}", _block_shapes(a, n)) for n in range(a.depth)]
-        self.further = {name: Part(name, shapes) for name, shapes in _further_shapes(a).items()}
+        self.embeddings = _Part("embeddings", _embedding_shapes(a))
+        self.blocks = [_Part(f"block_{n}", _block_shapes(a, n)) for n in range(a.depth)]
+        self.further = {name: _Part(name, shapes) for name, shapes in _further_shapes(a).items()}
         pooler = dense_shapes("dense", a.width, a.width, "pooler" not in a.unbiased)
-        self.pooler = Part(
+        self.pooler = _Part(
             "pooler", pooler | (norm_shapes("norm", a.width, a) if a.is_pre_norm else {})
         )
-        self.classifier = Part("classifier", dense_shapes("dense", a.width, a.outputs))
+        self.classifier = _Part("classifier", dense_shapes("dense", a.width, a.outputs))
         self.built = True
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "architecture": dataclasses.asdict(self.architecture)}
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[_Part]:
         return [self.embeddings, *self.blocks, *self.further.values(), self.pooler, self.classifier]
 
     def call(self, inputs: dict[str, Any], training: bool = False) -> Any:

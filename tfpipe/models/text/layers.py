@@ -1,11 +1,9 @@
-"""The encoder's weights, and the small steps that read them."""
+"""The shapes of the encoder's layers, and the small steps that read them."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 from keras import ops
 
 from tfpipe.backends.kernels import Kernels, Padded
@@ -22,39 +20,6 @@ ACTIVATIONS = {
     "silu": ops.silu,
     "tanh": ops.tanh,
 }
-
-
-class Part(keras.layers.Layer):
-    """A layer whose weights are made at once, as zeros for a checkpoint to fill."""
-
-    def __init__(self, name: str, shapes: Shapes) -> None:
-        super().__init__(name=name)
-        self.w = {
-            key: self.add_weight(shape=shape, initializer="zeros", name=key, autocast=False)
-            for key, shape in shapes.items()
-        }
-        self._held: Callable[[], Weights] | None = None
-        self.built = True
-
-    def hold(self) -> None:
-        """Casts its weights once and for all."""
-        held = self.read()
-        self._held = lambda: held  # Keras would track a dict as more weights.
-
-    def read(self) -> Weights:
-        """In the precision to compute in.
-
-        Norms stay in float32. So do tables, since a cast would copy all that is not looked up.
-        """
-        if self._held:
-            return self._held()
-        return {
-            key: ops.cast(
-                weight.value,
-                "float32" if "norm" in key or "embeddings" in key else self.compute_dtype,
-            )
-            for key, weight in self.w.items()
-        }
 
 
 def dense_shapes(name: str, inputs: int, outputs: int, has_bias: bool = True) -> Shapes:
