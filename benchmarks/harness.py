@@ -74,7 +74,7 @@ def corpus(rows, language="english", positive=0.05, seed=0):
     if not path.exists():
         options = {"rows": rows, "language": language, "positive": positive, "seed": seed}
         flags = [f"--{key}={value}" for key, value in options.items()]
-        timed(DATA.parent / "tools" / "make_corpus.py", path.with_suffix(".part"), *flags)
+        timed(HERE / "make_corpus.py", path.with_suffix(".part"), *flags)
         path.with_suffix(".part").rename(path)
     return path
 

@@ -1,9 +1,10 @@
 """MiniLM on 6,000 real comments beside ONNX Runtime and OpenVINO, and a warm `Predictor`."""
 
 import json
-import resource
+import mmap
 import sys
 import time
+from pathlib import Path
 
 import pandas as pd
 from harness import (
@@ -99,6 +100,7 @@ def time_command(*arguments):
     from tfpipe.plumbing import runtime
 
     runtime.own_the_process()
+    runtime.one_core_a_batch()
     runtime.start_keras()
     from tfpipe.backends.tensorflow import forward
 
@@ -126,7 +128,7 @@ def time_predictor(run, table):
         started = time.perf_counter()
         predictor(text)
         times.append(1000 * (time.perf_counter() - started))
-        megabytes.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000)
+        megabytes.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6)
     started, warm = time.perf_counter(), pd.Series(times[CALLS:])
     predictor(texts)
     return {

@@ -2,7 +2,8 @@
 #
 #   tfpipe shard data_specs/alaska2.yaml --data-dir alaska2 -o shards
 #   tfpipe train shards --model timm/resnet18.a1_in1k --target method --fold 0 --augment flip,rotate -o run
-#   tfpipe predict run shards --split test -o predictions.csv
+#   tfpipe predict run shards --split test --tta flip --like alaska2/sample_submission.csv \
+#     --columns Label=method:JMiPOD+method:JUNIWARD+method:UERD -o submission.csv
 #
 # The signal is in the JPEG coefficients, so the pictures are cropped, never resized.
 splits:

@@ -2,11 +2,14 @@
 #
 #   tfpipe shard data_specs/bms.yaml --data-dir bms -o shards
 #
-# For `tfpipe.load` and a captioning model of your own; batches are bucketed on the string.
+# For `tfpipe.load` and a captioning model, as in examples/bms.py; batches are bucketed on the string.
 splits:
   train:
     files: train_labels.csv
     derive: {path: "train/{image_id[0]}/{image_id[1]}/{image_id[2]}/{image_id}.png"}
+  test:
+    files: sample_submission.csv
+    derive: {path: "test/{image_id[0]}/{image_id[1]}/{image_id[2]}/{image_id}.png"}
 holdout: {validation: 0.02}
 features:
   image_id: {kind: string}

@@ -1,10 +1,10 @@
 # Kaggle's Toxic Comment Classification Challenge (2018): English comments, six labels.
 #
 #   tfpipe shard data_specs/jigsaw_2018.yaml --data-dir jigsaw-2018 -o shards
-#   tfpipe train shards --model sentence-transformers/all-MiniLM-L6-v2 --target toxic -o run
-#   tfpipe predict run shards --split test -o predictions.csv
+#   tfpipe train shards --target labels -o run
+#   tfpipe predict run shards --split test --like jigsaw-2018/sample_submission.csv -o submission.csv
 #
-# `--target labels` learns all six at once. The tokenizer suits any uncased English BERT.
+# `--target toxic` learns one of the six. The tokenizer suits any uncased English BERT.
 splits:
   train: train.csv
   test: test.csv

@@ -2,7 +2,7 @@
 #
 #   tfpipe shard data_specs/jigsaw_multilingual.yaml --data-dir jigsaw -o shards
 #   tfpipe train shards --model FacebookAI/xlm-roberta-base --target toxic --balance toxic,lang -o run
-#   tfpipe predict run shards --split test --columns id toxic -o submission.csv
+#   tfpipe predict run shards --split test --like jigsaw/sample_submission.csv -o submission.csv
 splits:
   train:
     - {files: jigsaw-toxic-comment-train.csv, constants: {lang: en}}

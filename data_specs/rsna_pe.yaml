@@ -3,6 +3,8 @@
 #   tfpipe shard data_specs/rsna_pe.yaml --data-dir rsna -o shards
 #   tfpipe train shards --model timm/resnet18.a1_in1k --target pe_present_on_image -o run
 #   tfpipe predict run shards --split test -o predictions.csv
+#
+# examples/rsna_pe.py goes on to the study labels and a submission.
 splits:
   train:
     files: train.csv

@@ -15,10 +15,17 @@ def save(picture, path):
     picture.save(path)
 
 
+def write_sample(folder, name, ids, columns, value=0.5):
+    """In another order than the test rows."""
+    sample = pd.DataFrame({name: list(ids)[::-1]} | dict.fromkeys(columns, value))
+    sample.to_csv(folder / "sample_submission.csv", index=False)
+
+
 def jigsaw_2018(folder):
     table = support.review_table(40, 0).rename(columns={"text": "comment_text"})
     table.assign(**dict.fromkeys(LABELS, table.toxic)).to_csv(folder / "train.csv", index=False)
     table[["id", "comment_text"]].to_csv(folder / "test.csv", index=False)
+    write_sample(folder, "id", table.id, LABELS)
     return {"train": 36, "validation": 4, "test": 40}, "labels", (6,)
 
 
@@ -29,8 +36,11 @@ def jigsaw_multilingual(folder):
     english.assign(toxic=table.score).to_csv(
         folder / "jigsaw-unintended-bias-train.csv", index=False
     )
-    table.to_csv(folder / "validation.csv", index=False)
+    table.assign(comment_text=table.comment_text + " unused").to_csv(
+        folder / "validation.csv", index=False
+    )
     table.assign(content=table.comment_text)[["id", "content", "lang"]].to_csv(folder / "test.csv")
+    write_sample(folder, "id", table.id, ["toxic"])
     return {"train": 80, "validation": 40, "test": 40}, "toxic", ()
 
 
@@ -50,6 +60,7 @@ def alaska2(folder):
     for method in ("Cover", "JMiPOD", "JUNIWARD", "UERD", "Test"):
         for number in range(5):
             save(support.photo(number, 512, 512), folder / method / f"{number:05d}.jpg")
+    write_sample(folder, "Id", [f"{number:05d}.jpg" for number in range(5)], ["Label"])
     return {"train": 20, "test": 5}, "image", (512, 512, 3)
 
 
@@ -76,7 +87,9 @@ def bms(folder):
     )
     for name in ids:
         save(support.photo(0).convert("L"), folder.joinpath("train", *name[:3], f"{name}.png"))
-    return {"train": 98, "validation": 2}, "image", (224, 384, 3)
+    save(support.photo(0), folder.joinpath("test", *"abc", "abc.png"))
+    write_sample(folder, "image_id", ["abc"], ["InChI"], "InChI=1S/H2O/h1H2")
+    return {"train": 98, "validation": 2, "test": 1}, "image", (224, 384, 3)
 
 
 @pytest.mark.parametrize(

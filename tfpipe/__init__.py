@@ -15,6 +15,7 @@ __version__ = "0.2.0"
 _HOMES = {
     "Balance": "tfpipe.loader.balance",
     "Predictor": "tfpipe.prediction.predictor",
+    "Vocabulary": "tfpipe.shards.vocabulary",
     "adopt": "tfpipe.converter.adoption",
     "bucket": "tfpipe.loader.operators",
     "demo": "tfpipe.showcase",

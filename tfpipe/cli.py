@@ -215,7 +215,12 @@ def _predict(parser: Parser) -> Action:
     parser.add_argument(
         "--split", metavar="NAME", help="of the shards, or whose options a table takes"
     )
-    parser.add_argument("--columns", nargs="+", metavar="NAME", help="the columns to write")
+    parser.add_argument(
+        "--columns", nargs="+", metavar="NAME", help="the columns to write; NEW=OLD renames one"
+    )
+    parser.add_argument(
+        "--like", metavar="SAMPLE", help="a submission whose columns, ids and order to take"
+    )
     parser.add_argument("--out-of-fold", action="store_true", help="each run predicts its own fold")
     parser.add_argument("--embeddings", action="store_true", help="add what the model's head reads")
     parser.add_argument("--data-dir", metavar="DIR", help="where a table's picture paths start")
@@ -272,6 +277,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     action, options = _parse(arguments)
     runtime.own_the_process()
+    if arguments[0] in ("evaluate", "predict"):
+        runtime.one_core_a_batch()
     atexit.register(gc.freeze)  # Or leaving takes a second, searching TensorFlow for garbage.
     # So that what a command has begun is cleared away, as after Ctrl-C.
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -73,6 +73,11 @@ class Kernels:
     def scores(self, query: Any, key: Any, scale: float, bias: Any) -> Any:
         return ops.matmul(query * scale, ops.swapaxes(key, -1, -2)) + bias
 
+    def attend(
+        self, query: Any, key: Any, value: Any, scale: float, bias: Any, drop: Callable
+    ) -> Any:
+        return ops.matmul(drop(ops.softmax(self.scores(query, key, scale, bias))), value)
+
     def gelu_between(self, w: dict[str, Any]) -> tuple[Callable, dict[str, Any]]:
         """GELU between the `inner` and `outer` layers of `w`, and the weights to use with it."""
         return lambda x: ops.gelu(x, approximate=False), w

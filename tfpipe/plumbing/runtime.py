@@ -26,6 +26,7 @@ _SEES_A_GPU = (
 )
 # TensorFlow would fetch 64 MiB for each opened file; its TPU build 512, and keep up to 160 GiB.
 GCS_VARIABLES = {"GCS_READ_CACHE_BLOCK_SIZE_MB": "0", "GCS_READ_CACHE_MAX_SIZE_MB": "0"}
+_THREADS_AN_OPERATION, _FEW_CORES = "TF_NUM_INTRAOP_THREADS", 4
 
 _unneeded: set[str] = set()
 
@@ -75,6 +76,21 @@ def start_keras(backend: str = "auto") -> str:
 def own_the_process() -> None:
     """For the command. Keras would spend up to two seconds on importing these for its extras."""
     _unneeded.update(("jax", "matplotlib", "sklearn"))
+
+
+def one_core_a_batch() -> None:
+    """For a process that only predicts. It is a tenth faster than cores that share each operation.
+
+    Many cores would wait too long for the last batch.
+    """
+    if "tensorflow" not in sys.modules and (os.cpu_count() or 1) <= _FEW_CORES:
+        os.environ.setdefault(_THREADS_AN_OPERATION, "1")
+
+
+def batches_at_once() -> int:
+    """On a CPU. One alone leaves cores idle between its matrix products."""
+    is_alone = os.environ.get(_THREADS_AN_OPERATION) == "1"
+    return min(os.cpu_count() or 1, _FEW_CORES) if is_alone else 2
 
 
 @contextmanager

@@ -42,8 +42,9 @@ class Destination:
             folder = os.path.dirname(folder)
         return folder
 
-    def check(self, data: Inputs, run: Run, columns: list[str]) -> None:
-        if reason := self._objection(data, run, columns):
+    def check(self, data: Inputs, run: Run, columns: list[str], sample: str | None) -> None:
+        is_sample = sample and self.path in (sample, os.path.realpath(sample))
+        if reason := "is the sample" if is_sample else self._objection(data, run, columns):
             raise UserError(f"{self.path} {reason}. Give a new file for the predictions.")
 
     def _objection(self, data: Inputs, run: Run, columns: list[str]) -> str | None:

@@ -21,10 +21,10 @@ _MARK = {b"tfpipe": b"predictions"}
 def write_csv(table: Table, file: Any) -> None:
     guarded = 0
 
-    def as_cell(value: str | int | None, name: str = "") -> str:
+    def as_cell(value: str | int | None, column: str | None = None) -> str:
         nonlocal guarded
         text = "" if value is None else str(value)
-        if _FORMULA.match(text):
+        if _FORMULA.match(text) and not table.stays_as_written(column):
             text, guarded = f"'{text}", guarded + 1
         return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 

@@ -18,7 +18,7 @@ from tfpipe.features.base import Decoding, Places
 from tfpipe.features.classes import Categorical
 from tfpipe.features.text import Text
 from tfpipe.loader.graphs import on_the_cpu
-from tfpipe.plumbing import storage
+from tfpipe.plumbing import runtime, storage
 from tfpipe.plumbing.arguments import Names, Runs, RunWeights
 from tfpipe.plumbing.errors import UserError
 from tfpipe.prediction import ensembles
@@ -31,7 +31,6 @@ from tfpipe.runs.run import Run
 from tfpipe.tasks import predictions
 from tfpipe.tokenizer.encoder import open_encoder
 
-_BATCHES_AT_ONCE = 2
 # A new shape costs oneDNN milliseconds, and a compiler seconds.
 _WIDTH_STEP = 8
 
@@ -141,7 +140,7 @@ class Loaded:
         if len(batches) < 2:
             yield from map(run, batches)
             return
-        with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
+        with ThreadPoolExecutor(runtime.batches_at_once()) as pool:
             yield from pool.map(run, batches)
 
     def _run_batch(self, examples: list[bytes], width: float, embeds: bool) -> np.ndarray:

@@ -3,36 +3,38 @@
 Rows are predicted in whatever order is fastest, and put back in order in files on disk.
 """
 
+import io
+import itertools
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from tfpipe import backends
 from tfpipe.backends.base import Backend
-from tfpipe.features.base import Feature
 from tfpipe.loader.selection import Selection
 from tfpipe.plumbing import storage
 from tfpipe.plumbing.arguments import Data, Names, Runs, RunWeights, checked
-from tfpipe.plumbing.errors import UserError, check_choice, plain_disk_errors
+from tfpipe.plumbing.errors import UserError, plain_disk_errors
 from tfpipe.plumbing.memory import releasing_memory
 from tfpipe.plumbing.scratch import scratch_folder
 from tfpipe.prediction import ensembles, scoring
 from tfpipe.prediction.destination import Destination
 from tfpipe.prediction.inputs import Inputs
+from tfpipe.prediction.layout import Layout, asked_columns, passed_through, sum_of
 from tfpipe.prediction.passed import folds_of, passed_values, read_gaps
 from tfpipe.prediction.passing import Pass
+from tfpipe.prediction.submission import Match, Sample, Submission
 from tfpipe.prediction.table import Scores, Table, score_columns
 from tfpipe.prediction.viewing import Viewing
 from tfpipe.runs.run import Run
 from tfpipe.tasks import predictions
 from tfpipe.tasks.base import Column, Task
-
-_FOLD = "fold"
 
 
 @releasing_memory
@@ -58,6 +60,7 @@ def _predict(
     *,
     split: str | None = None,
     columns: Names = None,
+    like: storage.PathLike | None = None,
     out_of_fold: bool = False,
     run_weights: RunWeights = None,
     tta: Names = None,
@@ -68,10 +71,15 @@ def _predict(
 ) -> Iterator[Table]:
     opened = ensembles.open_runs(runs)
     first, viewing = opened[0], Viewing.of(opened, tta, embeddings)
-    names = [columns] if isinstance(columns, str) else columns or []
-    wanted = [name for each in names for name in each.split(",")]
-    scored = score_columns(first.tasks)
-    inputs = Inputs(data, split, data_dir, [name for name in wanted if name not in scored])
+    scored, sample = score_columns(first.tasks), None if like is None else Sample(like)
+    asked = asked_columns(columns, scored)
+    if sample and (embeddings or out_of_fold):
+        raise UserError(
+            "`like` gives the sample's columns and rows. Leave `embeddings` and `out_of_fold` out."
+        )
+    asked = sample.with_scores(asked, scored) if sample else asked
+    extras = [old for old in asked.values() if old not in scored and not sum_of(old, scored)]
+    inputs = Inputs(data, split, data_dir, extras)
     destination = None if output is None else Destination(output)
     near = destination.nearby if destination else None
     with plain_disk_errors(near or "the temporary folder"), scratch_folder(near) as scratch:
@@ -84,76 +92,53 @@ def _predict(
         shares, is_sum = ensembles.shares_of(run_weights, parts), len({*parts}) < len(parts)
         if embeddings and is_sum:
             raise UserError(ensembles.EMBEDDINGS_DIFFER)
-        passed = _passed_through(selection, scored)
-        present = [task for task in first.tasks if task.name in selection.split.features]
-        true = [name for task in present for name in task.truth_columns() or [f"{task.name}/true"]]
-        own = [_FOLD] * bool(out_of_fold and _FOLD not in passed and _FOLD not in scored)
-        _check_columns(wanted, [*passed, *own, *scored, *true], selection)
-        strings = [name for name, each in passed.items() if each.role == "name"]
-        shown = wanted or list(dict.fromkeys([*strings, *own, *scored, *true * bool(out_of_fold)]))
+        if sample:
+            passed = passed_through(selection, scored).items()
+            asked = sample.with_ids(asked, [n for n, each in passed if each.role == "name"], scored)
+        layout = Layout.of(first, selection, asked, out_of_fold)
         if destination:
-            destination.check(inputs, first, shown)
-
-        # True values that the index lacks are read beside the outputs, and stored after them.
-        read = [task for task in present if {*task.truth_columns()} & {*shown} - {*passed}]
-        stored = [name for task in read for name in task.truth_columns()]
-        scored |= {name: Column(first.width + n) for n, name in enumerate(stored)}
+            destination.check(inputs, first, layout.names, sample.path if sample else None)
+        table = _without_scores(selection, layout, scratch)
+        match = sample and Match.of(sample, table.whole()[0])  # Before the model's minutes.
         with open(os.path.join(scratch, "scores"), "w+b") as file:
-            kept, scores = set(shown), None
-            for run, rows, share in zip(opened, selections, shares, strict=True):
-                for row_ids, found in _found(run, rows, backend, viewing, read) if share else ():
-                    if not scores:  # Only now is the embeddings' width known.
-                        start = first.width + len(stored)
-                        more = {
-                            f"embedding:{n - start}": Column(n)
-                            for n in range(start, found.shape[1])
-                        }
-                        chosen = {name: scored[name] for name in scored if name in kept} | more
-                        scores, shown = (
-                            Scores(file, selection.split.rows, chosen, is_sum),
-                            [*shown, *more],
-                        )
-                    scores.add(row_ids, found * share)
-            assert scores
-            texts = {
-                name: passed_values(selection, feature, os.path.join(scratch, f"strings-{number}"))
-                for number, (name, feature) in enumerate(passed.items())
-                if name in kept
-            }
-            gaps = [
-                gap | {"strings": {name: gap["strings"].get(passed[name].name) for name in texts}}
-                for gap in read_gaps(selection)
-            ]
-            table = Table(
-                scores,
-                texts | {n: folds_of(selection) for n in own if n in kept},
-                gaps,
-                shown,
-                dict.fromkeys(own, pa.int64()),
+            found = (
+                (row_ids, values * share)
+                for run, rows, share in zip(opened, selections, shares, strict=True)
+                if share
+                for row_ids, values in _found(run, rows, backend, viewing, layout.truths)
             )
+            table = _with_scores(table, layout, first, found, file, is_sum)
+            table = Submission(**vars(table), match=match) if match else table
             if destination and backend.is_chief:
                 destination.write(table, scratch)
-            _note_rows_left_out(selection, len(gaps))
+            _note_rows_left_out(selection, 0 if match else len(table.gaps))
             yield table
 
 
-def _check_columns(wanted: list[str], known: list[str], selection: Selection) -> None:
-    names = dict.fromkeys(known)
-    for name in wanted:
-        if name not in names and name in selection.split.features:
-            raise UserError(f"The shards do not hold {name!r} as written. Give it `keep: true`.")
-        check_choice("column", name, names)
+def _without_scores(selection: Selection, layout: Layout, scratch: str) -> Table:
+    texts = {
+        name: passed_values(selection, feature, os.path.join(scratch, f"strings-{number}"))
+        for number, (name, feature) in enumerate(layout.passed.items())
+    }
+    gaps = [
+        gap | {"strings": {name: gap["strings"].get(layout.passed[name].name) for name in texts}}
+        for gap in read_gaps(selection)
+    ]
+    texts |= {name: folds_of(selection) for name in layout.folds}
+    scores = Scores(io.BytesIO(), selection.split.rows, {}, is_sum=False)
+    return Table(scores, texts, gaps, list(texts), dict.fromkeys(layout.folds, pa.int64()))
 
 
-def _passed_through(selection: Selection, scored: dict[str, Column]) -> dict[str, Feature]:
-    """By column name: strings, and labels. One that has the name of a score gets `/true`."""
-    features = [selection.manifest.spec.features[name] for name in selection.split.features]
-    passed: dict[str, Feature] = {}
-    for each in sorted(features, key=lambda each: each.role != "name"):
-        name = getattr(each, "shown_as", None) or each.name
-        if each.role == "name" or each.kind == "label":
-            passed.setdefault(f"{name}/true" if name in scored else name, each)
-    return passed
+def _with_scores(
+    table: Table, layout: Layout, run: Run, found: Iterator[tuple], file: BinaryIO, is_sum: bool
+) -> Table:
+    first = next(found)  # Only it tells how wide the embeddings are.
+    start = run.width + sum(len(task.truth_columns()) for task in layout.truths)
+    more = {f"embedding:{n - start}": Column(n) for n in range(start, first[1].shape[1])}
+    scores = Scores(file, len(table.scores.is_scored), layout.scores | more, is_sum)
+    for row_ids, values in itertools.chain([first], found):
+        scores.add(row_ids, values)
+    return replace(table, scores=scores, columns=[*layout.names, *more])
 
 
 def _found(

@@ -38,7 +38,7 @@ def predict(
     """A DataFrame with a row for each row of `data`, also written to `output` if given.
 
     `data` is shards, a table, a DataFrame or a folder of pictures. `options` are `split`,
-    `columns`, `out_of_fold`, `run_weights`, `tta`, `embeddings`, `data_dir`, `strategy` and
+    `columns`, `like`, `out_of_fold`, `run_weights`, `tta`, `embeddings`, `data_dir`, `strategy` and
     `precision`, as for the command.
     """
     runtime.start_keras(backend)

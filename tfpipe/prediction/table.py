@@ -36,9 +36,13 @@ class Scores:
         self._firsts = np.array([column.first for column in columns.values()], np.int64)
         self.classes = {n: each for n, each in enumerate(columns.values()) if each.classes}
         """The columns that hold a class's number, by their places."""
+        self._sums = {n: list(each.plus) for n, each in enumerate(columns.values()) if each.plus}
         self.is_scored = np.zeros(rows, bool)
         """Out of fold, no run predicts the rows that only train."""
-        ends = (each.first + (len(each.classes) or 1) for each in columns.values())
+        ends = (
+            max([each.first + (len(each.classes) or 1) - 1, *each.plus]) + 1
+            for each in columns.values()
+        )
         self.width = max(ends, default=0) if is_sum else len(columns)
 
     def add(self, row_ids: np.ndarray, predictions: np.ndarray) -> None:
@@ -64,7 +68,9 @@ class Scores:
 
     def _pick(self, predictions: np.ndarray) -> np.ndarray:
         picked = predictions[:, self._firsts]
-        for place, (first, classes) in self.classes.items():
+        for place, plus in self._sums.items():
+            picked[:, place] += predictions[:, plus].sum(axis=1)
+        for place, (first, classes, _) in self.classes.items():
             own = predictions[:, first : first + len(classes)]
             picked[:, place] = np.where(np.isnan(own[:, 0]), np.nan, own.argmax(axis=1))
         return picked
@@ -78,6 +84,10 @@ class Table:
     columns: list[str]
     types: dict[str, Any] = field(default_factory=dict)
     """Arrow's, for the columns among `strings` that hold something else."""
+
+    def stays_as_written(self, column: str | None) -> bool:
+        """Even where a spreadsheet would run it. None is the header."""
+        return False
 
     def __len__(self) -> int:
         return len(self.scores.is_scored) + len(self.gaps)
@@ -103,7 +113,7 @@ class Table:
     def blocks(self, cells: int = CELLS_PER_BLOCK) -> Iterator[Block]:
         gap_rows = np.array([gap["before"] + n for n, gap in enumerate(self.gaps)], np.int64)
         names = list(self.scores.columns)
-        step = 1 + cells // (self.scores.width + len(self.strings))
+        step = 1 + cells // max(self.scores.width + len(self.strings), 1)
         for start in range(0, len(self), step):
             end = min(start + step, len(self))
             first, last = np.searchsorted(gap_rows, [start, end]).tolist()

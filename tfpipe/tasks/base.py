@@ -77,6 +77,8 @@ class Column(NamedTuple):
 
     first: int
     classes: tuple[str, ...] = ()
+    plus: tuple[int, ...] = ()
+    """Further outputs to add to it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -128,15 +128,29 @@ def _engine(bundle: Bundle) -> Callable[[pa.Array], pa.LargeListArray]:
                 each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)
             ]
         )
+    tokenizer = _python_tokenizer(bundle)
+    return _in_groups(
+        lambda texts: tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    )
+
+
+def decoder_of(bundle: Bundle) -> Callable[[list[int]], str]:
+    engine = facts_of(bundle)["engine"]
+    if engine == CHARACTERS:
+        return lambda ids: bytes(n - FIRST_BYTE_ID for n in ids if n >= FIRST_BYTE_ID).decode(
+            errors="replace"
+        )
+    tokenizer = backend_of(bundle) if engine == "tokenizers" else _python_tokenizer(bundle)
+    return functools.partial(tokenizer.decode, skip_special_tokens=True)
+
+
+def _python_tokenizer(bundle: Bundle) -> Any:
     from transformers import AutoTokenizer
 
     with tempfile.TemporaryDirectory() as folder:
         for name, content in bundle.items():
             storage.write(storage.join(folder, name), content)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return _in_groups(
-        lambda texts: tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-    )
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
 def _in_groups(encode: Callable[[list[str]], list]) -> Callable[[pa.Array], pa.LargeListArray]:

@@ -14,10 +14,9 @@ from tfpipe.backends.feed import Feed
 from tfpipe.backends.tensorflow.distributing import distribute, in_turn, next_batch
 from tfpipe.backends.tensorflow.kernels import forgetting_gradients
 from tfpipe.loader.batching import Shape
+from tfpipe.plumbing import runtime
 
 _STEPS_AHEAD = 8
-# One batch leaves cores idle between its matrix products. Two give a quarter more rows a second.
-_CPU_BATCHES_AT_ONCE = 2
 
 
 class Forward:
@@ -66,7 +65,7 @@ class ThreadedForward(Forward):
                 yield (batch := next(batches))
                 seen += int(np.count_nonzero(batch["sample_weight"]))
 
-        with ThreadPoolExecutor(_CPU_BATCHES_AT_ONCE) as pool:
+        with ThreadPoolExecutor(runtime.batches_at_once()) as pool:
             results = (pool.submit(forward, batch) for batch in one_epoch())
             for result in run_ahead(results, _STEPS_AHEAD):
                 yield result.result()

@@ -12,6 +12,7 @@ from tfpipe.backends.kernels import Adam, Kernels, standardized
 from tfpipe.backends.tensorflow.packing import Packed
 
 _GELU_SCALE = -(0.5**0.5)
+_SCORES_AT_ONCE = 1 << 19
 _POOL_SHAPE = (512, 32)
 _LOG_TWO_OVER_ROOT_PI = math.log(2 / math.sqrt(math.pi))
 
@@ -139,6 +140,25 @@ class UncompiledKernels(Kernels):
 class PredictingKernels(UncompiledKernels):
     def gelu_between(self, w: dict[str, Any]) -> tuple[Callable, dict[str, Any]]:
         return lambda x: x * _erfc(x * _GELU_SCALE) * 0.5, w
+
+    def attend(
+        self, query: Any, key: Any, value: Any, scale: float, bias: Any, drop: Callable
+    ) -> Any:
+        """A few rows at a time, so that their scores stay in the cache."""
+        rows, heads, width, _ = tf.unstack(tf.shape(query), 4)
+        step = tf.maximum(1, _SCORES_AT_ONCE // heads // width // width)
+
+        def of_some(number: Any, found: tf.TensorArray) -> tuple:
+            q, k, v, b = (
+                each[number * step : (number + 1) * step] for each in (query, key, value, bias)
+            )
+            return number + 1, found.write(number, Kernels.attend(self, q, k, v, scale, b, drop))
+
+        count, shape = (rows - 1) // step + 1, [None, *query.shape[1:]]
+        found = tf.TensorArray(query.dtype, count, infer_shape=False, element_shape=shape)
+        return tf.while_loop(lambda n, _: n < count, of_some, (0, found), parallel_iterations=1)[
+            1
+        ].concat()
 
 
 class FusedKernels(PredictingKernels):

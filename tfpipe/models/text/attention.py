@@ -31,11 +31,14 @@ class Attention:
         """`[tokens, width]`, before the layer that mixes the heads."""
         call = self._call
         query, key, value = call.tokens.split_heads(call.dense(x, w, "qkv"))
-        shares = drop(ops.softmax(self._scores(query, key, w, block)))
-        return call.tokens.join_heads(ops.matmul(shares, value))
+        query, key, bias = self._with_positions(query, key, w, block)
+        return call.tokens.join_heads(
+            call.kernels.attend(query, key, value, self._scale, bias, drop)
+        )
 
-    def _scores(self, query: Any, key: Any, w: Weights, block: int) -> Any:
-        return self._call.kernels.scores(query, key, self._scale, self._bias)
+    def _with_positions(self, query: Any, key: Any, w: Weights, block: int) -> tuple:
+        """Query and key, and what to add to their product."""
+        return query, key, self._bias
 
     def of_first_tokens(self, x: Any, w: Weights, block: int, drop: Callable) -> Any:
         """`[rows, width]`. Keys and values are linear in `x`, so no token needs its own.
@@ -91,14 +94,13 @@ class Rotary(_Relative):
             for window in {*self._options["windows"]} - {0}
         }
 
-    def _scores(self, query: Any, key: Any, w: Weights, block: int) -> Any:
+    def _with_positions(self, query: Any, key: Any, w: Weights, block: int) -> tuple:
         cosine, sine = self._turns[self._options["bases"][block]]
         query, key = (
             each * cosine + ops.concatenate(ops.split(each, 2, axis=3)[::-1], axis=3) * sine
             for each in (query, key)
         )
-        bias = self._biases[self._options["windows"][block]]
-        return self._call.kernels.scores(query, key, self._scale, bias)
+        return query, key, self._biases[self._options["windows"][block]]
 
 
 class Bucketed(_Relative):
@@ -121,8 +123,8 @@ class Bucketed(_Relative):
         learnt = ops.broadcast_to(learnt[None, :, None], (1, call.a.heads, width, 2 * width))
         self.learnt = {"distances": self._bias + ops.cast(_by_pair(learnt, width), call.dtype)}
 
-    def _scores(self, query: Any, key: Any, w: Weights, block: int) -> Any:
-        return self._call.kernels.scores(query, key, self._scale, w["distances"])
+    def _with_positions(self, query: Any, key: Any, w: Weights, block: int) -> tuple:
+        return query, key, w["distances"]
 
 
 class Disentangled(_Relative):
@@ -156,7 +158,7 @@ class Disentangled(_Relative):
         table = call.norm(table, shared, "norm") if self._options["has_norm"] else table
         self.learnt = {"distances": ops.cast(table, call.dtype)}
 
-    def _scores(self, query: Any, key: Any, w: Weights, block: int) -> Any:
+    def _with_positions(self, query: Any, key: Any, w: Weights, block: int) -> tuple:
         call, tokens = self._call, self._call.tokens
         table = call.drop(w["distances"], call.a.dropout, self._FIRST_SEED + block)
         kernels, biases = (ops.split(w[f"qkv_{each}"], 3, axis=-1) for each in ("kernel", "bias"))
@@ -170,7 +172,7 @@ class Disentangled(_Relative):
 
         from_keys = ops.swapaxes(against_distances(key, self._rows[1], 0), 2, 3)
         from_queries = against_distances(query, self._rows[0], 1)
-        return super()._scores(query, key, w, block) + from_queries + from_keys
+        return query, key, from_queries + from_keys + self._bias
 
 
 def _offsets(width: Any) -> Any:
