@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pandas as pd
+import pytest
 import support
 import tensorflow as tf
 import test_data_specs
@@ -27,7 +28,7 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     )
     (tmp_path / "spec.yaml").write_text(blocks("spec", "yaml")[0])
     for line in "".join(
-        blocks("spec", "sh") + blocks("training", "sh") + blocks("targets", "sh")
+        blocks("spec", "sh") + blocks("training", "sh") + blocks("prediction", "sh") + blocks("targets", "sh")
     ).splitlines():
         assert cli.main(shlex.split(line)[1:]) == 0, line
     assert pd.read_csv("submission.csv").shape == (9, 2)
@@ -38,10 +39,15 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     names = {}
     for code in blocks("loader", "python"):
         exec(code, names)
+    assert set(names["texts"]) < set(pd.read_csv("train.csv").text)
     assert names["optimizer"].iterations == 2
     assert {tuple(batch["ids"].shape) for batch in names["batches"]} <= {(16, 8), (16, 32)}
     exec(*blocks("training", "python"), names)
     assert names["study"].best_value > 0
+    for code in blocks("prediction", "python"):
+        exec(code, names)
+    assert names["probabilities"][:, 1] == pytest.approx(names["scores"].toxic, abs=0.01)
+    assert names["vectors"].shape == (1, 384)
     exec(*blocks("format", "python"), names)
     assert names["batch"]["toxic"].shape == tf.TensorShape([8])
 
