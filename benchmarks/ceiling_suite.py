@@ -76,9 +76,9 @@ def costs(module):
 
 
 def useful_flops(architecture, split):
-    """An epoch's, both ways, on real tokens. The last block makes only keys and values."""
+    """An epoch's, both ways, on real tokens. The last block does next to nothing."""
     a, lengths = architecture, np.array(split.lengths, float)
-    dense = (a.depth - 1) * (4 * a.width + 2 * a.inner_width) * a.width + 2 * a.width**2
+    dense = (a.depth - 1) * (4 * a.width + 2 * a.inner_width) * a.width
     attention = (a.depth - 1) * 2 * a.width * lengths
     return 6 * np.dot((dense + attention) * lengths, split.length_counts)
 

@@ -1,4 +1,4 @@
-"""`tfpipe train` and `predict` beside transformers' Trainer on PyTorch."""
+"""`tfpipe train` beside transformers' Trainer on PyTorch."""
 
 import json
 import sys
@@ -40,7 +40,6 @@ def run():
     for name, mine, theirs, target in [
         ("training rows/s, group_by_length", rate, tuned["rows_per_second"], 2),
         ("training rows/s, padded to 256", rate, fixed["rows_per_second"], 6),
-        ("prediction rows/s", own["rows_per_second"], scored["predict_rows_per_second"], 1.5),
     ]:
         row(name, mine, theirs, against(mine / theirs, target))
     row("validation AUC, last epoch", ours["history"][-1]["auc"], scored["auc"], "")
@@ -62,40 +61,30 @@ def run():
     row("training rows/s, multilingual model, 16 steps", ours, theirs, ours / theirs)
 
 
-def measure_prediction(run, shards):
-    """Like `Trainer.predict`: with the model loaded and the text tokenized. Tracing counts."""
+def measure_peak(run, shards):
     import time
 
     from tfpipe import backends
 
     devices = backends.choose("auto", "auto", "auto", [])
     from tfpipe.loader.opening import Shards
-    from tfpipe.loader.selection import Selection
-    from tfpipe.prediction.passing import Pass
     from tfpipe.runs.run import Run
 
     # isort: split
     import tensorflow as tf
 
-    run, shards = Run.open(run), Shards.open(shards)
-    selection = Selection.of(shards, "validation")
-    network = run.network(selection)
-    network.run_on(devices)
-    started = time.perf_counter()
-    rows = sum(len(logits) for logits, _ in Pass(run, network, devices, selection))
-    result = {"rows_per_second": rows / (time.perf_counter() - started), "peak": 0}
-
+    network, shards, result = Run.open(run).network(), Shards.open(shards), {"peak": 0}
     square = tf.cast(tf.random.normal([2048, 2048]), devices.precision)
     for _ in range(10):
         started = time.perf_counter()
         tf.matmul(square, square).numpy()
         result["peak"] = max(result["peak"], 2 * 2048**3 / (time.perf_counter() - started))
-    # The dense layers' work on real tokens, forward and backward; the last block does only QKV.
+    # The dense layers' work on real tokens, forward and backward; the last block does next to none.
     a, split = network.model.architecture, shards.manifest.splits["train"]
-    weights = (a.depth - 1) * (4 * a.width + 2 * a.inner_width) * a.width + 3 * a.width**2
+    weights = (a.depth - 1) * (4 * a.width + 2 * a.inner_width) * a.width
     tokens = sum(n * count for n, count in zip(split.lengths, split.length_counts, strict=True))
     return result | {"row_flops": 6 * weights * tokens / split.rows}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure_prediction(*sys.argv[1:])))
+    print(json.dumps(measure_peak(*sys.argv[1:])))

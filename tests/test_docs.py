@@ -28,7 +28,10 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     )
     (tmp_path / "spec.yaml").write_text(blocks("spec", "yaml")[0])
     for line in "".join(
-        blocks("spec", "sh") + blocks("training", "sh") + blocks("prediction", "sh") + blocks("targets", "sh")
+        blocks("spec", "sh")
+        + blocks("training", "sh")
+        + blocks("prediction", "sh")
+        + blocks("targets", "sh")
     ).splitlines():
         assert cli.main(shlex.split(line)[1:]) == 0, line
     assert pd.read_csv("submission.csv").shape == (9, 2)

@@ -82,10 +82,15 @@ def test_a_sample_keeps_its_ids_and_a_mismatch_is_named(trained, tmp_path, capsy
             assert (list(found), found[columns[0]].tolist()) == (columns, ids[::-1])
             np.testing.assert_allclose(found[columns[1]], expected, atol=1e-6)
         assert capsys.readouterr().err == "Rows that are not in the sample, and so left out: 1.\n"
+    both = like(["id", "0", "1"])
+    np.testing.assert_allclose(both[["0", "1"]].T, [1 - expected, expected], atol=1e-6)
     files = table.assign(id="test/" + table.id + ".txt")
     assert like(["id", "toxic"], files).id.tolist() == ids[::-1]
     for message, columns, options in (
-        ("--columns p=OLD", ["id", "p"], {}),
+        ("--columns p=OLD", ["id", "p"], {"rows": table.assign(p=0)}),
+        ("--columns id=OLD", ["id"], {}),
+        ("without a name", ["", "id", "toxic"], {}),
+        ("input has no 'id'", ["id", "toxic"], {"rows": table[["text"]]}),
         ("has no column 'q'", ["id", "toxic"], {"columns": "q=toxic"}),
         ("lacks 1 of the 2 ids .* '7'", ["id", "toxic"], {"sample_ids": ["007", "7"]}),
         ("'007' more than once", ["id", "toxic"], {"rows": table.replace("spare", "007")}),
@@ -200,6 +205,7 @@ def test_token_ids_go_back_to_text(tmp_path, name):
     assert vocabulary.decode(ids) == [texts[row] for row in batch["row_id"]]
     row = ids.numpy()[batch["row_id"] == 0][0].tolist()
     assert (row[0], row[-1]) == (vocabulary.start_id, vocabulary.pad_id)
+    assert vocabulary.decode(ids[:0]) == []
     assert vocabulary.decode(row + row) == texts[0]
     with pytest.raises(UserError, match="whole numbers from 0"):
         vocabulary.decode([vocabulary.size])

@@ -29,13 +29,10 @@ class Scoring(transformers.TrainerCallback):
         self.started = time.perf_counter()
 
     def score(self):
-        started = time.perf_counter()
         result = self.trainer.predict(self.validation)
-        rate = len(self.validation) / (time.perf_counter() - started)
         margins = np.diff(result.predictions, axis=1)[:, 0]
         return {
             "seconds": self.seconds,
-            "predict_rows_per_second": rate,
             "auc": roc_auc_score(result.label_ids, margins),
             "average_precision": average_precision_score(result.label_ids, margins),
         }

@@ -120,3 +120,13 @@ def test_a_gpu_leaves_uncompiled_what_xla_cannot_take():
     assert [each.for_layers([own, norm]).compiles for each in (one, two)] == [True, False]
     own.supports_jit = False
     assert not one.for_layers([own]).compiles
+
+
+@pytest.mark.slow
+def test_a_compiled_predictor_equals_the_uncompiled_one(reviews, tmp_path, monkeypatch):
+    run, texts = support.tiny_run(reviews, tmp_path, "deberta-v2"), support.review_table(5, 0).text
+    expected = tfpipe.Predictor(run, precision="float32")(texts)
+    monkeypatch.setattr(backends, "choose", lambda *_: support.hardware("GPU"))
+    np.testing.assert_allclose(
+        tfpipe.Predictor(run)(texts).iloc[:, 1:], expected.iloc[:, 1:], atol=1e-5
+    )

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import support
+import tensorflow as tf
 
 import tfpipe
 from tfpipe import UserError, cli
@@ -36,12 +37,28 @@ def test_every_form_of_input_gives_what_predict_does(trained, predictor):
         iter(table.text),
         table.text.to_numpy(),
         renamed,
+        table.to_dict(),
+        table.to_records(),
+        table.itertuples(),
+        [row for _, row in table.iterrows()],
         table.to_dict("list"),
         table.to_dict("records"),
     ):
         np.testing.assert_allclose(predictor(given).toxic, expected.toxic, atol=1e-6)
-    for given in (table.text[2], {"text": table.text[2]}):
+    for given in (
+        table.text[2],
+        {"text": table.text[2]},
+        table.iloc[2],
+        next(table[2:].itertuples()),
+    ):
         np.testing.assert_allclose(predictor(given).toxic, expected.toxic[2:3], atol=1e-6)
+    for found in (
+        predictor(table[9:4:-1]),
+        predictor(table.text[9:4:-1]),
+        tfpipe.predict(trained, table[9:4:-1], **EXACT),
+    ):
+        pd.testing.assert_series_equal(found.toxic, expected.toxic[9:4:-1], atol=1e-6)
+    assert predictor({"text": None}).toxic[0] == pytest.approx(expected.toxic[1], abs=1e-6)
     assert (list(predictor([])), predictor.embed([]).shape) == (["toxic"], (0, 16))
     with ThreadPoolExecutor(4) as pool:
         found = pd.concat(pool.map(predictor, table.text[4:40]))
@@ -136,6 +153,8 @@ def test_columns_gaps_and_several_targets_are_read_as_predict_reads_them(rich, t
     pd.testing.assert_frame_equal(predictor(table), expected.iloc[:, :-16], atol=1e-6)
     rows = list(table[["text", "amount", "tone"]].itertuples(index=False))
     np.testing.assert_allclose(predictor.embed(rows), expected.iloc[:, -16:], atol=1e-5)
+    for one in (tuple(rows[0]), next(table[["tone", "amount", "text"]].itertuples())):
+        assert predictor(one).price[0] == pytest.approx(expected.price[0])
     with pytest.raises(UserError, match="Row 2: column 'tone' holds 'odd'"):
         predictor([("a", 1, "calm"), ("a", 1, "odd")])
     with pytest.raises(UserError, match="tuple of 3 values"):
@@ -154,7 +173,9 @@ def test_pictures_in_any_form_are_averaged_over_their_views(tmp_path):
     for number, photo in enumerate(photos):
         photo.save(tmp_path / f"{number}.png")
     table = pd.DataFrame({"x": [f"{n}.png" for n in range(6)], "y": [0, 1] * 3})
-    support.convert(tmp_path, table, {"x": {"kind": "image", "size": 6}, "y": "label"})
+    support.convert(
+        tmp_path, table, {"x": {"kind": "image", "size": 6, "keep": True}, "y": "label"}
+    )
     tfpipe.train(tmp_path / "shards", run := tmp_path / "run", model=flattening, steps=1, **EXACT)
     plain, pixels = tfpipe.Predictor(run, data_dir=tmp_path, **EXACT), np.stack(photos)
     photos[0].save(content := io.BytesIO(), "BMP")
@@ -167,9 +188,16 @@ def test_pictures_in_any_form_are_averaged_over_their_views(tmp_path):
         "4.png",
         photos[5].convert("RGBA"),
     ]
-    for given in (mixed, pixels):
+    for given in (mixed, pixels, {"X": photos}, table.x.to_numpy(str), tf.constant(pixels)):
         np.testing.assert_allclose(plain(given).y, expected, atol=1e-6)
-    assert plain(pixels[0]).y[0] == pytest.approx(expected[0], abs=1e-6)
+    for one in (
+        pixels[0],
+        {"x": pixels[0]},
+        tf.constant(pixels[0]),
+        io.BytesIO(mixed[0]),
+        bytearray(mixed[0]),
+    ):
+        assert plain(one).y.tolist() == pytest.approx([expected[0]], abs=1e-6)
     with pytest.raises(UserError, match="uint8"):
         plain(pixels / 255)
 
@@ -187,8 +215,8 @@ def test_pictures_in_any_form_are_averaged_over_their_views(tmp_path):
     found = tfpipe.predict(run, tmp_path / "shards", tta=tta, embeddings=True, **EXACT)
     np.testing.assert_allclose(found.y, mean, atol=1e-6)
     np.testing.assert_allclose(
-        found.iloc[:, 1:], np.mean(list(map(plain.embed, views)), 0), atol=1e-6
+        found.iloc[:, 2:], np.mean(list(map(plain.embed, views)), 0), atol=1e-6
     )
-    assert found.shape == (6, 1 + 5)
+    assert found.shape == (6, 2 + 5)
     score = tfpipe.evaluate(run, tmp_path / "shards", split="train", tta=tta, **EXACT)
     assert score["mean_probability"]["1"] == pytest.approx(mean.mean(), abs=1e-6)

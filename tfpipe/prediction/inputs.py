@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from tfpipe.converter.conversion import convert
 from tfpipe.converter.inputs import parts_in
 from tfpipe.converter.settings import Settings
@@ -110,8 +112,14 @@ class Inputs:
             for n in dict.fromkeys(extras)
         ]
         wanted = [column for each in (*inputs, *strings) for column in each.columns]
-        present = first_block(source, self.base, wanted, reads_text_files(inputs)).columns
-        strings = [each for each in strings if each.columns[0] in present]
+        block = first_block(source, self.base, wanted, reads_text_files(inputs))
+        present, files = block.columns, {each.columns[0] for each in inputs if each.reads_files}
+        # Where training had the names of files, there may now be the files themselves.
+        texts = (pa.string(), pa.large_string(), pa.string_view())
+        contents = {
+            n for n in files & {*present} if not block.is_text and present[n].type not in texts
+        }
+        strings = [each for each in strings if each.columns[0] in present.keys() - contents]
         further = run.recipe.target[1:]  # A table may lack those.
         inputs = [each for each in inputs if each.name not in further or each.columns[0] in present]
         features = {each.name: _as_trained(each, run) for each in (*strings, *inputs)}

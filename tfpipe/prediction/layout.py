@@ -9,9 +9,21 @@ from tfpipe.plumbing.arguments import Names
 from tfpipe.plumbing.errors import UserError, check_choice
 from tfpipe.prediction.table import score_columns
 from tfpipe.runs.run import Run
+from tfpipe.tasks import with_places
 from tfpipe.tasks.base import Column, Task
 
 _FOLD = "fold"
+
+
+def named_scores(run: Run) -> dict[str, Column]:
+    """All that can be asked for. Unasked, a label of two classes gives only the second's."""
+    each_output = {
+        name: Column(place.start + column.first)
+        for task, place in with_places(run.tasks)
+        for name, column in Task.columns(task).items()
+        if task.width == 2
+    }
+    return score_columns(run.tasks) | each_output
 
 
 def asked_columns(columns: Names, scored: dict[str, Column]) -> dict[str, str]:
@@ -52,14 +64,14 @@ class Layout:
 
     @classmethod
     def of(cls, run: Run, selection: Selection, asked: dict[str, str], out_of_fold: bool) -> Self:
-        scored = score_columns(run.tasks)
+        scored, usual = named_scores(run), score_columns(run.tasks)
         passed = passed_through(selection, scored)
         present = [task for task in run.tasks if task.name in selection.split.features]
         true = [name for task in present for name in task.truth_columns() or [f"{task.name}/true"]]
         own = [_FOLD] * bool(out_of_fold and _FOLD not in passed and _FOLD not in scored)
         if not asked:
             strings = [name for name, each in passed.items() if each.role == "name"]
-            asked = {name: name for name in (*strings, *own, *scored, *true * bool(out_of_fold))}
+            asked = {name: name for name in (*strings, *own, *usual, *true * bool(out_of_fold))}
         scored |= {old: total for old in asked.values() if (total := sum_of(old, scored))}
         known = dict.fromkeys([*passed, *own, *scored, *true])
         for old in asked.values():

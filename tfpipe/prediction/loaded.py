@@ -56,7 +56,8 @@ class Ensemble:
 
     def predict(self, data: Any) -> pd.DataFrame:
         run = self._first.run
-        data = list(data) if isinstance(data, Iterator) else data  # Each run reads it.
+        if isinstance(data, Iterator):  # Each run reads it.
+            data = data.read() if isinstance(data, io.IOBase) else list(data)
         frame, columns = as_frame(data, run), score_columns(run.tasks)
         scores = Scores(io.BytesIO(), len(frame), columns, is_sum=True)
         strings: dict[str, list] = {}
@@ -69,7 +70,7 @@ class Ensemble:
                 scores.add(rows, predictions(run.tasks, found) * share)
             strings = strings or passed
         strings = {f"{name}/true" if name in columns else name: v for name, v in strings.items()}
-        return Table(scores, strings, [], [*strings, *columns]).frame()
+        return Table(scores, strings, [], [*strings, *columns]).frame().set_index(frame.index)
 
     def embed(self, data: Any) -> np.ndarray:
         if len(self._members) > 1:

@@ -6,6 +6,7 @@ Rows are predicted in whatever order is fastest, and put back in order in files 
 import io
 import itertools
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from tfpipe import backends
@@ -26,11 +28,11 @@ from tfpipe.plumbing.scratch import scratch_folder
 from tfpipe.prediction import ensembles, scoring
 from tfpipe.prediction.destination import Destination
 from tfpipe.prediction.inputs import Inputs
-from tfpipe.prediction.layout import Layout, asked_columns, passed_through, sum_of
+from tfpipe.prediction.layout import Layout, asked_columns, named_scores, passed_through, sum_of
 from tfpipe.prediction.passed import folds_of, passed_values, read_gaps
 from tfpipe.prediction.passing import Pass
 from tfpipe.prediction.submission import Match, Sample, Submission
-from tfpipe.prediction.table import Scores, Table, score_columns
+from tfpipe.prediction.table import Scores, Table
 from tfpipe.prediction.viewing import Viewing
 from tfpipe.runs.run import Run
 from tfpipe.tasks import predictions
@@ -42,7 +44,11 @@ def predict_to_frame(
     runs: Runs, data: Data, output: storage.PathLike | None, **options: Any
 ) -> Any:
     with _predict(runs, data, output, **options) as table:
-        return table.frame()
+        frame = table.frame()
+        is_by_row = not isinstance(table, Submission)
+        return (
+            frame.set_index(data.index) if isinstance(data, pd.DataFrame) and is_by_row else frame
+        )
 
 
 def predict_to_file(runs: Runs, data: Data, output: storage.PathLike, **options: Any) -> int:
@@ -71,7 +77,7 @@ def _predict(
 ) -> Iterator[Table]:
     opened = ensembles.open_runs(runs)
     first, viewing = opened[0], Viewing.of(opened, tta, embeddings)
-    scored, sample = score_columns(first.tasks), None if like is None else Sample(like)
+    scored, sample = named_scores(first), None if like is None else Sample(like)
     asked = asked_columns(columns, scored)
     if sample and (embeddings or out_of_fold):
         raise UserError(
@@ -79,6 +85,8 @@ def _predict(
         )
     asked = sample.with_scores(asked, scored) if sample else asked
     extras = [old for old in asked.values() if old not in scored and not sum_of(old, scored)]
+    # Of a table's other columns, one that the sample has too may well be a placeholder.
+    extras += [name for name in sample.columns[:1] if name not in asked] if sample else []
     inputs = Inputs(data, split, data_dir, extras)
     destination = None if output is None else Destination(output)
     near = destination.nearby if destination else None
@@ -96,6 +104,10 @@ def _predict(
             passed = passed_through(selection, scored).items()
             asked = sample.with_ids(asked, [n for n, each in passed if each.role == "name"], scored)
         layout = Layout.of(first, selection, asked, out_of_fold)
+        if sample and not layout.scores:
+            raise sample.unmatched(sample.columns[-1], scored)
+        if embeddings and any(re.fullmatch(r"embedding:\d+", name) for name in layout.names):
+            raise UserError("A column has the name of an embedding's. Rename it with `columns`.")
         if destination:
             destination.check(inputs, first, layout.names, sample.path if sample else None)
         table = _without_scores(selection, layout, scratch)

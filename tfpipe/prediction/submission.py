@@ -31,11 +31,13 @@ class Sample:
         self.path = storage.absolute(path)
         self._source = Source(files=(self.path,))
         self.columns = list(first_block(self._source, "", []).available)
+        if not all(self.columns):
+            raise UserError(f"{self.path} has a column without a name. Save it with index=False.")
         if len({*self.columns}) < len(self.columns):
             raise UserError(f"{self.path} names a column twice: {listing(self.columns)}.")
 
     def with_scores(self, asked: dict[str, str], scored: dict[str, Column]) -> dict[str, str]:
-        """For each of its columns: the one asked for, a target or class of its name, or itself."""
+        """For some of its columns: the one asked for, or a target or class of its name."""
         places = find_columns(asked, self.columns)
         if foreign := [name for name in asked if name not in places]:
             raise UserError(
@@ -46,22 +48,29 @@ class Sample:
         for short in (names, [name.partition(":")[2] for name in names]):
             left = [name for name in self.columns if name not in chosen]
             chosen |= {name: names[place] for name, place in find_columns(left, short).items()}
-        return {name: chosen.get(name, name) for name in self.columns}
+        return chosen
 
     def with_ids(
         self, asked: dict[str, str], strings: list[str], scored: Collection[str]
     ) -> dict[str, str]:
         """Its other columns are ids. The first may have any name if the rows have one string."""
-        left = [new for new, old in asked.items() if old == new and old not in scored]
+        left = [name for name in self.columns if name not in asked]
         found = {name: strings[place] for name, place in find_columns(left, strings).items()}
         if len(strings) == 1 and not found and self.columns[0] in left:
             found[self.columns[0]] = strings[0]
         if unknown := [name for name in left if name not in found]:
-            raise UserError(
-                f"Nothing is called {unknown[0]!r}, as a column of {self.path} is. Give "
-                f"--columns {unknown[0]}=OLD, where OLD is one of {listing([*strings, *scored])}."
-            )
-        return asked | found
+            if unknown[0] == self.columns[0] and not strings:
+                raise UserError(
+                    f"The input has no {unknown[0]!r}, to match its rows with {self.path}."
+                )
+            raise self.unmatched(unknown[0], [*scored, *strings])
+        return {name: (asked | found)[name] for name in self.columns}
+
+    def unmatched(self, name: str, known: Collection[str]) -> UserError:
+        return UserError(
+            f"No prediction is called {name!r}, as a column of {self.path} is. Give --columns "
+            f"{name}=OLD, where OLD is a column of the input or one of {listing(known)}."
+        )
 
     def read(self, names: list[str]) -> dict[str, list[str]]:
         read: dict[str, list[str]] = {name: [] for name in names}

@@ -42,7 +42,9 @@ class Vocabulary:
 
         A single text stops at its `end_id`, so whatever a model wrote after that does no harm.
         """
-        if len(ids) and np.ndim(ids[0]):
+        if not hasattr(ids, "__len__"):
+            raise UserError("`decode` takes a row of token ids, or a batch of rows.")
+        if len(getattr(ids, "shape", ())) > 1 or (len(ids) and np.ndim(ids[0])):
             return list(map(self.decode, np.asarray(ids) if hasattr(ids, "shape") else ids))
         row = np.asarray(ids)
         if row.size and (row.dtype.kind not in "iu" or not 0 <= row.min() <= row.max() < self.size):

@@ -14,11 +14,11 @@ from tfpipe.shards import lengths
 _ROWS_PER_REPLICA = 16
 # What the networks' own learning rates are meant for.
 _BASE_ROWS = 32
-# The `batches` and `ceiling` suites in docs/benchmarks.md are the evidence for these three.
+# The `batches` suite tries the first. The others are caution: no such batch has been trained with.
 _FEWEST_UPDATES = 500
 _MOST_TOKENS = 16_384
 _MOST_RATE_FACTOR = 4
-# A shape takes about as long to compile as this many updates to run.
+# A guess at how many updates run in the time that a shape takes to compile.
 _UPDATES_A_SHAPE, _FEWEST_SHAPES = 500, 3
 # JAX takes three quarters of a GPU's memory.
 _USABLE_MEMORY = 0.7

@@ -116,7 +116,7 @@ class Loop:
         progress, recipe = self._progress, self.run.recipe
         self._clock = self._checkpointed = time.perf_counter()
         self.stepper.start(progress.batches)
-        first, last = recipe.profile_steps or (0, -1)
+        first, last = self._profiled
         stage, self._is_stopped = 0, False
         while progress.batches < self.ends[-1] and not (self._is_stopped or self._lacks_patience()):
             self._reporter.logs.profile(first <= progress.updates + 1 <= last)
@@ -132,6 +132,10 @@ class Loop:
             self._reporter.bar.update()
             self._after_update(ends_epoch=self._epoch() > epoch_before)
 
+    @property
+    def _profiled(self) -> tuple[int, ...]:
+        return self.run.recipe.profile_steps or (0, -1)
+
     def _epoch(self) -> int:
         return bisect.bisect_right(self.ends, self._progress.batches)
 
@@ -145,7 +149,7 @@ class Loop:
         )
         # Several workers may act on a signal only at the updates where they all meet.
         is_signalled = self._sigterm.is_set() and not self.backend.has_other_workers
-        first, last = recipe.profile_steps or (0, -1)
+        first, last = self._profiled
         syncs = _is_multiple(updates, self._sync_every) or updates in (first - 1, last)
         if not (is_due or validates or is_signalled or syncs):
             return

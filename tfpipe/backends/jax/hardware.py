@@ -43,7 +43,7 @@ def start(name: str, precision: str, found: Accelerator, paths: list[str]) -> "H
 
 class JaxKernels(Kernels):
     def dropout(self, x: Any, rate: float, seed: Any) -> Any:
-        """With the device's own generator. JAX's default is some hundred operations a value."""
+        """With the device's own generator, where JAX's default is computed in software."""
         key = jax.random.wrap_key_data(jax.random.bits(seed, (4,)), impl="rbg")
         return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x / (1 - rate), 0)
 

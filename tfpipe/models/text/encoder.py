@@ -20,7 +20,7 @@ from tfpipe.models.text.layers import (
     norm_shapes,
 )
 
-_SEEDS_PER_BLOCK = 3
+_SEEDS_PER_BLOCK, _CONVOLUTION_SEED = 3, 1 << 15
 
 
 class _Part(keras.layers.Layer):
@@ -223,4 +223,4 @@ def _convolve(call: Call, x: Any, w: Weights) -> Any:
     near = ops.concatenate([rows[:, n : n + tokens.width] for n in range(size)], axis=2)
     kernel = ops.reshape(w["dense_kernel"], (-1, call.a.width))
     found = call.kernels.dense(tokens.flatten(near), kernel, w["dense_bias"])
-    return ACTIVATIONS[activation](call.drop(found, call.a.dropout, -1))
+    return ACTIVATIONS[activation](call.drop(found, call.a.dropout, _CONVOLUTION_SEED))
