@@ -3,7 +3,7 @@
 #
 #   scripts/setup_tpu_vm.sh [VENV]      default: .venv-tpu
 #
-# Any python3 with pip will do: uv fetches Python 3.11 if the machine has none.
+# Any python3 with pip will do: uv fetches Python 3.13 if the machine has none.
 # WITHOUT_LIBTPU=1 leaves the TPU runtime out, for a machine with no TPU.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -12,7 +12,7 @@ tools=$(mktemp -d)
 trap 'rm -rf "$tools"' EXIT
 
 python3 -m pip install --quiet --target "$tools" uv
-"$tools/bin/uv" venv --quiet --system-certs --allow-existing --python 3.11 "$venv"
+"$tools/bin/uv" venv --quiet --system-certs --allow-existing --python 3.13 "$venv"
 pins=$(cat "$root/scripts/tpu-requirements.txt")
 if [ -n "${WITHOUT_LIBTPU:-}" ]; then
   pins=$(grep -v '^libtpu' <<<"$pins")

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 # Many tests start a process, and each would compile TensorFlow's source again.
 unset PYTHONDONTWRITEBYTECODE
-[ -d .venv ] || python3 -m venv .venv
+[ -d .venv ] || "python$(<.python-version)" -m venv .venv
 .venv/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
 # One more than the cores, since many tests wait for a process or a retry.
 workers=$(($(getconf _NPROCESSORS_ONLN) + 1))

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from tfpipe.plumbing.accelerators import Accelerator
 if TYPE_CHECKING:  # The step needs no TensorFlow, but the loader does.
     from tfpipe.backends.feed import Feed
 
-T = TypeVar("T")
 
 TRACING = threading.RLock()
 """A model is traced by one thread at a time, since tracing changes its layers."""
@@ -164,7 +163,7 @@ class Backend(ABC):
     def profiling(self, folder: str) -> AbstractContextManager:
         """Records for TensorBoard."""
 
-    def as_piece(self, function: Callable[..., T]) -> Callable[..., T]:
+    def as_piece[T](self, function: Callable[..., T]) -> Callable[..., T]:
         """Of a step, with no exchange in it. Where a whole step cannot be compiled, these are."""
         return function
 
@@ -192,7 +191,7 @@ def outputs_and_rows(model: Callable, batch: dict[str, Any]) -> tuple[Any, dict[
     return model(batch["inputs"]), batch["labels"] | {"row_id": batch["row_id"]}
 
 
-def run_ahead(items: Iterator[T], count: int) -> Iterator[T]:
+def run_ahead[T](items: Iterator[T], count: int) -> Iterator[T]:
     """Each item only when `count` more have been started, so that the devices never wait."""
     pending = deque(itertools.islice(items, count))
     while pending:

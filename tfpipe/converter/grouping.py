@@ -56,7 +56,7 @@ def _connect_within_reason(links: list[np.ndarray], rows: int) -> np.ndarray:
     roots = _connect(links, rows)
     if len(links) < 2 or (largest := np.bincount(roots).max()) <= _HARMLESS_SHARE * rows:
         return roots
-    unchained = np.bincount(_connect(links[:1], rows)).max()
+    unchained = int(np.bincount(_connect(links[:1], rows)).max())
     if largest <= 2 * unchained:
         return roots
     roots = _connect([links[0], *map(_only_rare, links[1:])], rows)

@@ -4,15 +4,12 @@ import base64
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tfpipe.features.cells import Column
 from tfpipe.plumbing import storage
-
-T = TypeVar("T")
 
 MAX_FILE_BYTES = 512 << 20
 
@@ -61,7 +58,7 @@ def file_cells(column: Column) -> list[bytes]:
     return Column(column.name, cells, column.problems).raw().to_pylist()
 
 
-def read_each(column: Column, data: str, use: Callable[[bytes], T], blank: T) -> Iterator[T]:
+def read_each[T](column: Column, data: str, use: Callable[[bytes], T], blank: T) -> Iterator[T]:
     """What `use` makes of each cell's file. A row that is rejected gets `blank`."""
     cells = file_cells(column)
 

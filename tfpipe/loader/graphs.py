@@ -2,19 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import tensorflow as tf
 
-F = TypeVar("F", bound=Callable)
 
-
-def plain(function: F) -> F:
+def plain[F: Callable](function: F) -> F:
     """Skips AutoGraph, whose source rewriting would double the wait for the first batch."""
     return tf.autograph.experimental.do_not_convert(function)
 
 
-def on_the_cpu(function: F) -> F:
+def on_the_cpu[F: Callable](function: F) -> F:
     """Or a pipeline's constants would be made on a GPU, in memory that others need."""
 
     @functools.wraps(function)

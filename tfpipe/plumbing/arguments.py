@@ -8,13 +8,11 @@ import os
 import types
 import typing
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
 from tfpipe.plumbing.errors import UserError, brief, suggest
-
-F = TypeVar("F", bound=Callable)
 
 
 @typing.runtime_checkable
@@ -25,10 +23,10 @@ class DataFrame(typing.Protocol):
     columns: Any
 
 
-Data: typing.TypeAlias = str | os.PathLike[str] | DataFrame
-Runs: typing.TypeAlias = str | os.PathLike[str] | collections.abc.Sequence[str | os.PathLike[str]]
-RunWeights: typing.TypeAlias = str | collections.abc.Sequence[float] | None
-Names: typing.TypeAlias = str | collections.abc.Sequence[str] | None
+type Data = str | os.PathLike[str] | DataFrame
+type Runs = str | os.PathLike[str] | collections.abc.Sequence[str | os.PathLike[str]]
+type RunWeights = str | collections.abc.Sequence[float] | None
+type Names = str | collections.abc.Sequence[str] | None
 
 _KINDS: dict[Any, tuple[Any, str]] = {
     bool: (bool | np.bool_ | numbers.Integral, "True or False"),
@@ -42,7 +40,7 @@ _KINDS: dict[Any, tuple[Any, str]] = {
 _LISTS = (collections.abc.Sequence, collections.abc.Iterable, tuple)
 
 
-def checked(function: F) -> F:
+def checked[F: Callable](function: F) -> F:
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         signature = inspect.signature(function)
@@ -64,8 +62,13 @@ def check_types(annotated: Any, values: dict[str, Any]) -> None:
             raise UserError(f"`{name}` should be {_describe(hint)}, not {brief(values[name])}.")
 
 
+def _parts(hint: Any) -> tuple[Any, tuple]:
+    hint = hint.__value__ if isinstance(hint, typing.TypeAliasType) else hint
+    return typing.get_origin(hint) or hint, typing.get_args(hint)
+
+
 def _fits(value: Any, hint: Any) -> bool:
-    origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
+    origin, inner = _parts(hint)
     if hint is Any:
         return True
     if origin in (types.UnionType, typing.Union):
@@ -90,7 +93,7 @@ def _fits(value: Any, hint: Any) -> bool:
 
 
 def _describe(hint: Any) -> str:
-    origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
+    origin, inner = _parts(hint)
     if origin in (types.UnionType, typing.Union):
         return " or ".join(dict.fromkeys(map(_describe, inner)))
     if origin is Literal:

@@ -3,12 +3,10 @@
 import functools
 import gc
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
-F = TypeVar("F", bound=Callable)
+from typing import Any, cast
 
 
-def releasing_memory(function: F) -> F:
+def releasing_memory[F: Callable](function: F) -> F:
     """Graphs and models refer to themselves, and hold far more than the collector can see."""
 
     @functools.wraps(function)

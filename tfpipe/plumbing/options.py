@@ -7,14 +7,12 @@ import os
 import types
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import yaml
 
 from tfpipe.plumbing import storage
 from tfpipe.plumbing.errors import UserError, brief, suggest
-
-T = TypeVar("T")
 
 MAX_YAML_BYTES = 16 << 20
 _MAX_YAML_VALUES = 2_000_000
@@ -74,7 +72,7 @@ def normal_keys(mapping: object, where: str) -> dict[str, Any]:
     return {str(key).strip().lower().replace("-", "_"): value for key, value in mapping.items()}
 
 
-def build(cls: type[T], mapping: object, where: str) -> T:
+def build[T](cls: type[T], mapping: object, where: str) -> T:
     """An instance of the dataclass `cls`; `where` opens every error message."""
     given = normal_keys(mapping, where)
     hints = typing.get_type_hints(cls)

@@ -54,7 +54,7 @@ class Strings:
                 self._extents[row_ids] = np.stack([starts, sizes], axis=1)
                 file.write(b"".join(values))
             file.write(b"\0")  # An empty file cannot be mapped.
-        self._data = memoryview(np.memmap(path, np.uint8, "r"))  # type: ignore[arg-type]
+        self._data = memoryview(np.memmap(path, np.uint8, "r"))
 
     def __getitem__(self, rows: slice) -> list[str]:
         return [

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.backends.base import Backend, PureStep, T, Whole, outputs_and_rows
+from tfpipe.backends.base import Backend, PureStep, Whole, outputs_and_rows
 from tfpipe.backends.feed import Feed
 from tfpipe.backends.kernels import Kernels
 from tfpipe.backends.tensorflow import strategies
@@ -91,7 +91,7 @@ class Hardware(Backend):
     def profiling(self, folder: str) -> AbstractContextManager:
         return tf.profiler.experimental.Profile(folder)
 
-    def as_piece(self, function: Callable[..., T]) -> Callable[..., T]:
+    def as_piece[T](self, function: Callable[..., T]) -> Callable[..., T]:
         if not self.compiles or self.device == "TPU":  # Its strategy compiles all of a step.
             return function
         return tf.function(function, jit_compile=True, autograph=False)

@@ -7,15 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
 
 from pyarrow import fs
 
 from tfpipe.plumbing.errors import UserError
 from tfpipe.plumbing.storage.paths import is_remote, split_uri
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 RETRY_SECONDS = 120
 """For a request to Cloud Storage that fails in a way that may pass. pyarrow would take 900."""
@@ -25,7 +21,7 @@ _LOCAL = fs.LocalFileSystem()
 _GOOGLES_STATUS = re.compile(r"google::cloud::Status\((\w+): (.*?)(?: error_info=|$)", re.DOTALL)
 
 
-def at_once(function: Callable[[T], R], items: Iterable[T], place: str) -> Iterator[R]:
+def at_once[T, R](function: Callable[[T], R], items: Iterable[T], place: str) -> Iterator[R]:
     """As `map`, but with many requests in flight if `place` is remote."""
     if not is_remote(place):
         yield from map(function, items)
