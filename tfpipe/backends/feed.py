@@ -47,7 +47,7 @@ class Feed:
 
         batches = replace(self._stream, gives_cells=True).batches(host, None, start_step, pad=True)
         options = tf.data.Options()
-        # TensorFlow 2.19 can wait a minute for the tuner's thread when an iterator is freed.
+        # TensorFlow can wait a minute for the tuner's thread when an iterator is freed.
         options.autotune.enabled = False
         return batches.map(arrange).prefetch(_STEPS_AHEAD * host.replicas).with_options(options)
 
