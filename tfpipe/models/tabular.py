@@ -50,7 +50,7 @@ def encoded(columns: list[Feature], sample: dict[str, np.ndarray], inputs: dict[
         values = np.concatenate([sample[name].reshape(len(sample[name]), -1) for name in names], 1)
         known = np.ma.masked_invalid(values.astype(np.float64))
         centre = np.ma.median(known, axis=0).filled(0)
-        spread = np.abs(known - centre).mean(axis=0).filled(0)
+        spread = np.ma.filled(np.abs(known - centre).mean(axis=0), 0)
         scale = keras.layers.Normalization(
             mean=centre.tolist(),
             variance=np.where(spread > 0, spread**2, 1).tolist(),
