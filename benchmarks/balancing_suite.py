@@ -1,99 +1,136 @@
-"""What balancing buys: average precision against training time, on a set thinned to 2% positive.
+"""What balancing buys: average precision against training time, beside transformers' Trainer.
 
-The task is to find GoEmotions' commonest emotion. Each seed draws its own rows.
+The tasks are to find two emotions that about 2% of GoEmotions' comments show. Two trainings run
+at a time, each on a core of its own.
 """
+
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from harness import (
-    DATA,
-    MINILM,
-    WORK,
-    heading,
-    peer,
-    precision_like,
-    row,
-    shard,
-    train,
-    write_spec,
-)
-from matplotlib.figure import Figure
+from harness import DATA, TINY, WORK, command, fresh, heading, peer, row, timed, write_spec
 
-ADMIRATION, POSITIVE = "0", 0.02
-ROWS = {"train": 4096, "dev": 3000}
-SEEDS, EPOCHS, EVAL_STEPS = (0, 1, 2), 3, 64
+TASKS = {"disgust": "11", "surprise": "26"}
+ROWS, SEEDS, EPOCHS, EVAL_STEPS = 16_384, range(5), 3, 256
 ARMS = {
-    "tfpipe, default": [],
-    "tfpipe, 10 repeats": ["--max-repeats=10"],
-    "tfpipe, natural": ["--balance=none"],
+    "natural": {"balance": "none"},
+    "balanced": {"fade_epochs": 0},
+    "fading": {"fade_epochs": 1},
 }
-TRAINER = "Trainer, natural"
+TRAINER, TRAINER_RATES = "Trainer", (1e-4, 3e-4, 1e-3)
+# At every tenth update, so that the average reaches back a third of an epoch.
+AVERAGE_DECAY = 0.94
 
 
-def labelled(name):
-    source = DATA / "goemotions" / f"{name}.tsv"
-    table = pd.read_csv(source, sep="\t", names=["text", "labels", "id"], dtype=str)
-    table["y"] = [int(ADMIRATION in labels.split(",")) for labels in table.labels]
-    return table
+def write_task(task):
+    splits = {}
+    for split, name in (("train", "train"), ("validation", "dev")):
+        source = DATA / "goemotions" / f"{name}.tsv"
+        table = pd.read_csv(source, sep="\t", names=["text", "labels", "id"], dtype=str)
+        table["y"] = [int(TASKS[task] in labels.split(",")) for labels in table.labels]
+        splits[split] = WORK / f"{task}-{split}.csv"
+        table.sample(min(ROWS, len(table)), random_state=0).to_csv(splits[split], index=False)
+    features = {"text": {"kind": "text", "tokenizer": TINY, "max_length": 64}, "y": "label"}
+    command("shard", write_spec(splits, features), "-o", fresh(task))
+    return list(splits.values())
 
 
-def thinned(name, rows, seed):
-    table = labelled(name)
-    counts = {1: round(rows * POSITIVE), 0: round(rows * (1 - POSITIVE))}
-    parts = [table[table.y == y].sample(n, random_state=seed) for y, n in counts.items()]
-    pd.concat(parts).to_csv(path := WORK / f"thin-{name}.csv", index=False)
-    return path
+def curves_of(core, task, tables):
+    """For each arm, `[seeds, validations, 2]`: training seconds and average precision."""
+    os.sched_setaffinity(0, {core})  # Of this thread, and so of the processes that it starts.
+
+    def trainer(rate, seed):
+        flags = ["--text=text", "--target=y", "--max-length=64", f"--epochs={EPOCHS}"]
+        flags += [f"--eval-steps={EVAL_STEPS}", f"--learning-rate={rate}", f"--seed={seed}"]
+        history = peer("train_text", TINY, *tables, *flags).result["history"]
+        return [[at["seconds"], at["average_precision"]] for at in history]
+
+    curves = timed(__file__, task).result
+    searched = {rate: trainer(rate, SEEDS[0]) for rate in TRAINER_RATES}
+    bests = {rate: max(score for _, score in curve) for rate, curve in searched.items()}
+    rate = max(bests, key=bests.get)
+    print(f"{task}: Trainer's best score by rate is {bests}.")
+    curves[TRAINER] = [searched[rate], *(trainer(rate, seed) for seed in SEEDS[1:])]
+    return {arm: np.array(seeds) for arm, seeds in curves.items()}
 
 
-def curves_of(seed):
-    """For each arm, `[validations, 2]`: training seconds and average precision."""
-    tables = [thinned(name, rows, seed) for name, rows in ROWS.items()]
-    features = {"text": {"kind": "text", "tokenizer": MINILM, "max_length": 64}, "y": "label"}
-    shard(write_spec(dict(zip(("train", "validation"), tables, strict=True)), features))
-    shared = ["--target=y", f"--seed={seed}", f"--epochs={EPOCHS}", f"--eval-steps={EVAL_STEPS}"]
-    results = {
-        arm: train(WORK / "shards", f"--model={MINILM}", *shared, *options)
-        for arm, options in ARMS.items()
-    }
-    flags = ["--text=text", "--max-length=64", *precision_like(results["tfpipe, default"])]
-    results[TRAINER] = peer("train_text", MINILM, *tables, *shared, *flags).result
-    return {
-        arm: np.array([[at["seconds"], at["average_precision"]] for at in result["history"]])
-        for arm, result in results.items()
-    }
+def train_all_arms(task):
+    """Each run also scores a moving average of its weights, which is kept outside the clock."""
+    import tfpipe
+    from tfpipe.plumbing import runtime
+
+    runtime.start_keras()
+    from tfpipe.training.loop import Loop
+
+    log_totals, validate, sums, averaged = Loop._log_totals, Loop._note_validation, [], []
+
+    def logging(loop, epoch):
+        log_totals(loop, epoch)
+        now = [1.0, *loop.network.model.get_weights()]
+        sums[:] = [AVERAGE_DECAY * a + b for a, b in zip(sums, now, strict=True)] if sums else now
+
+    def validating(loop, score, *arguments):
+        validate(loop, score, *arguments)
+        model = loop.network.model
+        own = model.get_weights()
+        model.set_weights([each / sums[0] for each in sums[1:]])
+        averaged.append(score()["validation"]["average_precision"])
+        model.set_weights(own)
+
+    Loop._log_totals, Loop._note_validation, curves = logging, validating, {}
+    for arm, options in ARMS.items():
+        for seed in SEEDS:
+            sums.clear()
+            averaged.clear()
+            recipe = {"seed": seed, "epochs": EPOCHS, "eval_steps": EVAL_STEPS, **options}
+            history = tfpipe.train(WORK / task, fresh(f"{task}-run"), **recipe)["history"]
+            seconds, scores = (
+                [at[key] for at in history] for key in ("seconds", "average_precision")
+            )
+            for name, own in ((arm, scores), (f"{arm}, averaged", averaged)):
+                curves.setdefault(name, []).append(list(zip(seconds, own, strict=True)))
+    return curves
 
 
-def draw(curves):
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for number, (arm, seeds) in enumerate(curves.items()):
-        for curve in seeds:
-            axes.plot(*curve.T, color=f"C{number}", linewidth=0.6, alpha=0.4)
-        axes.plot(*seeds.mean(axis=0).T, color=f"C{number}", marker="o", label=arm)
-    axes.set(xlabel="training seconds", ylabel="validation average precision", xlim=0)
-    axes.set_title("Each seed, and their mean")
-    axes.legend()
+def with_error(values):
+    return f"{values.mean():.3f} ± {values.std(ddof=1) / len(values) ** 0.5:.3f}"
+
+
+def report(task, curves, axes):
+    means = {arm: seeds.mean(axis=0) for arm, seeds in curves.items()}
+    goal_seconds, goal = means[TRAINER][means[TRAINER][:, 1].argmax()]
+    heading(
+        task, "Best of a run", "At its end", "Time to Trainer's best (target: 0.33)", "Mean curve"
+    )
+    for arm, seeds in curves.items():
+        reached = means[arm][means[arm][:, 1] >= goal, 0]
+        share = reached[0] / goal_seconds if len(reached) else "not reached"
+        points = ", ".join(f"{at:.0f} s: {score:.3f}" for at, score in means[arm])
+        row(arm, with_error(seeds[:, :, 1].max(axis=1)), with_error(seeds[:, -1, 1]), share, points)
+        colour = f"C{[*ARMS, TRAINER].index(arm.partition(',')[0])}"
+        axes.plot(*means[arm].T, ":" if "," in arm else "-o", color=colour, label=arm)
+    axes.set(title=task, xlabel="training seconds", ylabel="average precision", xlim=0)
     axes.grid(alpha=0.3)
+
+
+def run():
+    from matplotlib.figure import Figure
+
+    cores = sorted(os.sched_getaffinity(0))
+    jobs = [partial(curves_of, cores[n], task, write_task(task)) for n, task in enumerate(TASKS)]
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        found = list(pool.map(lambda job: job(), jobs))
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    for task, curves, axes in zip(TASKS, found, figure.subplots(1, len(TASKS)), strict=True):
+        report(task, curves, axes)
+    axes.legend()
     figure.savefig(WORK / "balancing.png", dpi=100)
     print(f"\nThe plot is {WORK / 'balancing.png'}")
 
 
-def run():
-    heading("seconds: average precision", "seed", "each validation")
-    by_seed = []
-    for seed in SEEDS:
-        by_seed.append(curves_of(seed))
-        for arm, curve in by_seed[-1].items():
-            row(arm, seed, ", ".join(f"{at:.0f}: {score:.3f}" for at, score in curve))
-    report({arm: np.stack([each[arm] for each in by_seed]) for arm in by_seed[0]})
-
-
-def report(curves):
-    means = {arm: seeds.mean(axis=0) for arm, seeds in curves.items()}
-    goal_seconds, goal = means[TRAINER][means[TRAINER][:, 1].argmax()]
-    heading("mean of the seeds", "best", "at second", "time to Trainer's best (target: 0.33)")
-    for arm, mean in means.items():
-        seconds, best = mean[mean[:, 1].argmax()]
-        reached = mean[mean[:, 1] >= goal, 0]
-        row(arm, best, seconds, reached[0] / goal_seconds if len(reached) else "not reached")
-    draw(curves)
+if __name__ == "__main__":
+    print(json.dumps(train_all_arms(sys.argv[1])))

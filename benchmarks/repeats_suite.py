@@ -1,17 +1,33 @@
-"""The balancing task with more rows and a tiny model, for each cap on a row's repeats.
+"""Each cap on a row's repeats, in finding GoEmotions' "admiration" thinned to 2% positive.
 
-It validates on the whole dev file, whose eight times as many positives make it less noisy.
+It validates on the whole dev file, of which 9% is positive.
 """
 
 import numpy as np
-from balancing_suite import labelled, thinned
-from harness import TINY, WORK, fresh, heading, row
+import pandas as pd
+from harness import DATA, TINY, WORK, fresh, heading, row
 
 import tfpipe
 
+ADMIRATION, POSITIVE = "0", 0.02
 ROWS, SEEDS, HALF_EPOCH = 16_384, (20, 21, 22, 23), 256
 ARMS = {"natural": {"balance": "none"}} | {f"{n} repeats": {"max_repeats": n} for n in (3, 5, 10)}
 FEATURES = {"text": {"kind": "text", "tokenizer": TINY, "max_length": 64}, "y": "label"}
+
+
+def labelled(name):
+    source = DATA / "goemotions" / f"{name}.tsv"
+    table = pd.read_csv(source, sep="\t", names=["text", "labels", "id"], dtype=str)
+    table["y"] = [int(ADMIRATION in labels.split(",")) for labels in table.labels]
+    return table
+
+
+def thinned(name, rows, seed):
+    table = labelled(name)
+    counts = {1: round(rows * POSITIVE), 0: round(rows * (1 - POSITIVE))}
+    parts = [table[table.y == y].sample(n, random_state=seed) for y, n in counts.items()]
+    pd.concat(parts).to_csv(path := WORK / f"thin-{name}.csv", index=False)
+    return path
 
 
 def curve(seed, options):

@@ -76,6 +76,7 @@ class Recipe:
     # With more, a model soon knows the rare rows by heart. See docs/benchmarks.md.
     max_repeats: int = _option(3, "most times that a row comes in an epoch")
     ramp_epochs: int = _option(0, "epochs over which shares move from natural to balanced")
+    fade_epochs: int = _option(0, "epochs over which they move from balanced to natural")
     augment: tuple[str, ...] = _option(
         (),
         "crop, resized_crop, flip, flip_vertical, rotate, color_jitter, a function, or none "

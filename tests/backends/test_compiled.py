@@ -1,7 +1,5 @@
 """TensorFlow's steps for accelerators, run on logical CPUs."""
 
-import gc
-
 import keras
 import numpy as np
 import pytest
@@ -24,14 +22,8 @@ OPTIONS = {"target": "rich,tone,amount,marks", "weight": "w", "inputs": "text,pr
 OPTIONS |= {"batch_size": 8, "buckets": 2, "accumulate": 3, "epochs": 2, "ramp_epochs": 1}
 OPTIONS |= {"dropout": 0, "learning_rate": 1e-3, "clip_norm": 0.05, "precision": "float32"}
 
-
-@pytest.fixture(autouse=True)
-def _free_iterators():
-    """TensorFlow may stall on freeing a distributed iterator: for up to its age, or a minute."""
-    gc.freeze()
-    yield
-    gc.collect()
-    gc.unfreeze()
+# TensorFlow may stall on freeing a distributed iterator: for up to its age, or a minute.
+pytestmark = pytest.mark.usefixtures("own_objects")
 
 
 @pytest.mark.slow

@@ -50,6 +50,11 @@ def test_shares_ramp_from_natural_to_even(tmp_path):
     assert [rows.y.sum() for rows in epochs] == [100, 200, 300, 400, 500, 500]
 
 
+def test_shares_fade_from_even_to_natural(tmp_path):
+    epochs = drawn(tmp_path, labels(900, 100), Balance("y", fade_epochs=2), 4)
+    assert [rows.y.sum() for rows in epochs] == [500, 300, 100, 100]
+
+
 def test_several_features_ignore_empty_cells(tmp_path):
     frame = pd.DataFrame(
         [(0, "en")] * 500 + [(1, "en")] * 70 + [(0, "tr")] * 30, columns=["y", "lang"]

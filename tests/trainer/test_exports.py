@@ -10,13 +10,13 @@ import tokenizers
 
 import tfpipe
 
+onnxruntime = pytest.importorskip("onnxruntime")
+
 EXACT = {"precision": "float32"}
 LANGUAGES = ["lang:en", "lang:it", "lang:tr"]
 
 
 def onnx_session(run, folder):
-    pytest.importorskip("tf2onnx")
-    onnxruntime = pytest.importorskip("onnxruntime")
     tfpipe.export(run, folder, format="onnx")
     return onnxruntime.InferenceSession(folder / "model.onnx")
 

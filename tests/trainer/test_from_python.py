@@ -168,6 +168,7 @@ def test_replicas_and_resuming_stay_exact_with_all_kinds_of_target(
     np.testing.assert_allclose(found, whole, rtol=1e-6, atol=1e-5)
 
 
+@pytest.mark.usefixtures("own_objects")
 def test_a_finished_job_leaves_no_model_or_graph_behind(reviews, tiny_bert, tmp_path):
     def alive():
         gc.collect()

@@ -1,5 +1,6 @@
 """`Predictor`, embeddings, weighted runs, views of pictures, and Parquet."""
 
+import gc
 import io
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -76,9 +77,8 @@ def test_wrong_input_is_named(predictor):
             predictor(given)
 
 
+@pytest.mark.usefixtures("own_objects")
 def test_calls_leave_nothing_behind(predictor):
-    import gc
-
     def objects_after(texts):
         for text in texts:
             predictor(text)

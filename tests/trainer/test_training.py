@@ -55,6 +55,7 @@ def test_a_run_learns_and_holds_all_its_parts(trained):
     [
         {"target": "y"},
         {"target": "y", "balance": "y,group", "ramp_epochs": 1},
+        {"target": "y", "fade_epochs": 1},
         {"target": "score", "soft_labels": True},
         {"target": "marks", "balance": "marks"},
     ],

@@ -35,6 +35,7 @@ class Balance:
         temperature: Shares follow `count ** (1 / temperature)`: 1 is natural, infinity is even.
         max_repeats: No row comes more often in an epoch; the other classes make up the rest.
         ramp_epochs: Epoch 0 has the natural shares, and this epoch is the first at the target.
+        fade_epochs: The other way: epoch 0 is at the target, and this one is the first natural one.
     """
 
     by: str | Sequence[str]
@@ -43,6 +44,7 @@ class Balance:
     temperature: float | None = None
     max_repeats: int | None = None
     ramp_epochs: int = 0
+    fade_epochs: int = 0
 
     def __post_init__(self) -> None:
         check_types(Balance, vars(self))
@@ -52,7 +54,11 @@ class Balance:
             raise UserError("Give `shares` or `temperature`, not both.")
         check_range(0.01, math.inf, temperature=self.temperature)
         check_range(1, limits.STEPS, max_repeats=self.max_repeats)
-        check_range(0, _MOST_RAMP_EPOCHS, ramp_epochs=self.ramp_epochs)
+        check_range(
+            0, _MOST_RAMP_EPOCHS, ramp_epochs=self.ramp_epochs, fade_epochs=self.fade_epochs
+        )
+        if self.ramp_epochs and self.fade_epochs:
+            raise UserError("Give `ramp_epochs` or `fade_epochs`, not both.")
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -70,6 +76,7 @@ class Mix:
     quotas: np.ndarray
     """`[epochs, classes]`: first the ramp, then a cycle that repeats for ever."""
     ramp_epochs: int
+    """In either direction."""
     run_starts: np.ndarray
     """A class is some runs of consecutive index entries. These are listed class by class."""
     run_counts: np.ndarray
@@ -81,6 +88,12 @@ class Mix:
     @property
     def rows(self) -> int:
         return int(self.counts.sum())
+
+    @property
+    def furthest_quotas(self) -> np.ndarray:
+        """From the natural ones: the first epoch's if balancing fades, and else the last's."""
+        ends = self.mean_quotas(0), self.mean_quotas(self.ramp_epochs)
+        return max(ends, key=lambda quotas: np.abs(quotas - self.counts).sum())
 
     def mean_quotas(self, epoch: int) -> np.ndarray:
         in_ramp = epoch < self.ramp_epochs
@@ -124,7 +137,7 @@ def make_mix(spec: Spec, split: Split, cells: np.ndarray, balance: Balance | Non
         quotas=_quotas(counts, _weights(spec, balance, strata, counts), balance)
         if balance
         else counts[None],
-        ramp_epochs=balance.ramp_epochs if balance else 0,
+        ramp_epochs=(balance.ramp_epochs or balance.fade_epochs) if balance else 0,
         run_starts=starts[by_class],
         run_counts=sizes[runs][by_class],
         first_runs=ragged.offsets_of(np.bincount(class_of_run)),
@@ -172,14 +185,13 @@ def _stratum(key: Any, features: list[Feature]) -> tuple[int, ...]:
 def _quotas(counts: np.ndarray, weights: np.ndarray, balance: Balance) -> np.ndarray:
     rows = counts.sum()
     target = _capped(weights, counts * float(balance.max_repeats or rows), rows)
+    start, target = (target, counts * 1.0) if balance.fade_epochs else (counts, target)
+    epochs = balance.ramp_epochs or balance.fade_epochs
     slowest = np.ceil((counts / np.where(target > 0, target, np.inf)).max())
     # A whole number of the longest turn, so that it comes round on time in every cycle.
     cycle = int(slowest * math.ceil(_CYCLE_EPOCHS / slowest))
     cycle = max(1, min(cycle, _MAX_TABLE_ENTRIES // len(counts)))
-    ramp = [
-        _whole(counts + (target - counts) * epoch / balance.ramp_epochs, rows, 1)
-        for epoch in range(balance.ramp_epochs)
-    ]
+    ramp = [_whole(start + (target - start) * epoch / epochs, rows, 1) for epoch in range(epochs)]
     return np.concatenate([*ramp, _whole(target, rows, cycle)])
 
 

@@ -116,7 +116,10 @@ def _export_in_child(name: str, folder: str) -> None:
 
 def export(name: str, folder: str) -> None:
     from transformers import AutoTokenizer
+    from transformers.utils import sentencepiece_model_pb2_new
 
+    # SentencePiece's own copy loads only on the very newest protobuf, which Colab lacks.
+    sys.modules["sentencepiece.sentencepiece_model_pb2"] = sentencepiece_model_pb2_new
     try:
         name, revision = hub.name_and_revision(name)
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)

@@ -80,7 +80,7 @@ def validates_after(
 
 
 def _most_uses(mix: Mix) -> float:
-    return float((mix.mean_quotas(mix.ramp_epochs) / mix.counts).max())
+    return float((mix.furthest_quotas / mix.counts).max())
 
 
 def _eval_split(recipe: Recipe, selection: Selection) -> str:
@@ -99,8 +99,10 @@ def _eval_split(recipe: Recipe, selection: Selection) -> str:
 
 def balance_of(recipe: Recipe) -> Balance | None:
     if is_none(recipe.balance):
-        if recipe.shares or recipe.temperature or recipe.ramp_epochs:
-            raise UserError("`shares`, `temperature` and `ramp_epochs` need a `balance` feature.")
+        if recipe.shares or recipe.temperature or recipe.ramp_epochs or recipe.fade_epochs:
+            raise UserError(
+                "`shares`, `temperature`, `ramp_epochs` and `fade_epochs` need a `balance` feature."
+            )
         return None
     return Balance(
         recipe.balance,
@@ -108,4 +110,5 @@ def balance_of(recipe: Recipe) -> Balance | None:
         temperature=recipe.temperature,
         max_repeats=recipe.max_repeats,
         ramp_epochs=recipe.ramp_epochs,
+        fade_epochs=recipe.fade_epochs,
     )

@@ -25,7 +25,7 @@ def describe_mix(mix: Mix, spec: Spec, targets: Sequence[str]) -> str:
     if not mix.features:
         return "Classes come at their natural shares."
     features = [spec.features[name] for name in mix.features]
-    drawn = mix.mean_quotas(mix.ramp_epochs)
+    drawn = mix.furthest_quotas
     lines = [f"Balanced on {listing(mix.features)}: natural share -> drawn share, uses of a row"]
     for number in sorted(mix.counts.argsort()[:_CLASSES_SHOWN]):
         parts = zip(features, mix.strata[number], strict=True)
