@@ -18,9 +18,10 @@ TASKS = {"disgust": "11", "surprise": "26"}
 ROWS, SEEDS, EPOCHS, EVAL_STEPS = 16_384, range(5), 3, 256
 ARMS = {
     "natural": {"balance": "none"},
-    "balanced": {"fade_epochs": 0},
+    "balanced": {},
     "fading": {"fade_epochs": 1},
 }
+ARMS |= {f"{arm} at 1.5e-4": options | {"learning_rate": 1.5e-4} for arm, options in ARMS.items()}
 TRAINER, TRAINER_RATES = "Trainer", (1e-4, 3e-4, 1e-3)
 # At every tenth update, so that the average reaches back a third of an epoch.
 AVERAGE_DECAY = 0.94
@@ -100,7 +101,7 @@ def with_error(values):
     return f"{values.mean():.3f} ± {values.std(ddof=1) / len(values) ** 0.5:.3f}"
 
 
-def report(task, curves, axes):
+def report(task, curves):
     means = {arm: seeds.mean(axis=0) for arm, seeds in curves.items()}
     goal_seconds, goal = means[TRAINER][means[TRAINER][:, 1].argmax()]
     heading(
@@ -111,25 +112,15 @@ def report(task, curves, axes):
         share = reached[0] / goal_seconds if len(reached) else "not reached"
         points = ", ".join(f"{at:.0f} s: {score:.3f}" for at, score in means[arm])
         row(arm, with_error(seeds[:, :, 1].max(axis=1)), with_error(seeds[:, -1, 1]), share, points)
-        colour = f"C{[*ARMS, TRAINER].index(arm.partition(',')[0])}"
-        axes.plot(*means[arm].T, ":" if "," in arm else "-o", color=colour, label=arm)
-    axes.set(title=task, xlabel="training seconds", ylabel="average precision", xlim=0)
-    axes.grid(alpha=0.3)
 
 
 def run():
-    from matplotlib.figure import Figure
-
     cores = sorted(os.sched_getaffinity(0))
     jobs = [partial(curves_of, cores[n], task, write_task(task)) for n, task in enumerate(TASKS)]
     with ThreadPoolExecutor(len(jobs)) as pool:
         found = list(pool.map(lambda job: job(), jobs))
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    for task, curves, axes in zip(TASKS, found, figure.subplots(1, len(TASKS)), strict=True):
-        report(task, curves, axes)
-    axes.legend()
-    figure.savefig(WORK / "balancing.png", dpi=100)
-    print(f"\nThe plot is {WORK / 'balancing.png'}")
+    for task, curves in zip(TASKS, found, strict=True):
+        report(task, curves)
 
 
 if __name__ == "__main__":

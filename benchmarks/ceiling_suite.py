@@ -65,8 +65,7 @@ def costs(module):
             found.update(flops=flops, products=max(flops / PEAK, moved / BANDWIDTH))
         elif name in SENDS:
             whole = max(sum(map(size_of, each)) for each in (op.operands, op.results))
-            sharers = op.replica_groups.type.shape[1]
-            found["sent"] += SENDS[name] * whole * (sharers - 1) / sharers
+            found["sent"] += SENDS[name] * whole * (CORES - 1) / CORES  # All are on one host.
         for region in op.operation.regions:
             for inner in itertools.chain.from_iterable(region):
                 visit(inner)
