@@ -8,11 +8,9 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
-import pandas as pd
-from harness import DATA, TINY, WORK, command, fresh, heading, peer, row, timed, write_spec
+from harness import TINY, WORK, command, fresh, goemotions, heading, peer, row, timed, write_spec
 
 TASKS = {"disgust": "11", "surprise": "26"}
 ROWS, SEEDS, EPOCHS, EVAL_STEPS = 16_384, range(5), 3, 256
@@ -30,9 +28,7 @@ AVERAGE_DECAY = 0.94
 def write_task(task):
     splits = {}
     for split, name in (("train", "train"), ("validation", "dev")):
-        source = DATA / "goemotions" / f"{name}.tsv"
-        table = pd.read_csv(source, sep="\t", names=["text", "labels", "id"], dtype=str)
-        table["y"] = [int(TASKS[task] in labels.split(",")) for labels in table.labels]
+        table = goemotions(name, TASKS[task])
         splits[split] = WORK / f"{task}-{split}.csv"
         table.sample(min(ROWS, len(table)), random_state=0).to_csv(splits[split], index=False)
     features = {"text": {"kind": "text", "tokenizer": TINY, "max_length": 64}, "y": "label"}
@@ -115,10 +111,9 @@ def report(task, curves):
 
 
 def run():
-    cores = sorted(os.sched_getaffinity(0))
-    jobs = [partial(curves_of, cores[n], task, write_task(task)) for n, task in enumerate(TASKS)]
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        found = list(pool.map(lambda job: job(), jobs))
+    cores, tables = sorted(os.sched_getaffinity(0)), list(map(write_task, TASKS))
+    with ThreadPoolExecutor(len(TASKS)) as pool:
+        found = list(pool.map(curves_of, cores, TASKS, tables))
     for task, curves in zip(TASKS, found, strict=True):
         report(task, curves)
 

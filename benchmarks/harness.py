@@ -79,6 +79,15 @@ def corpus(rows, language="english", positive=0.05, seed=0):
     return path
 
 
+def goemotions(name, label):
+    """One of its files, with `y` for whether a row has the label of that number."""
+    import pandas as pd
+
+    source = DATA / "goemotions" / f"{name}.tsv"
+    table = pd.read_csv(source, sep="\t", names=["text", "labels", "id"], dtype=str)
+    return table.assign(y=[int(label in labels.split(",")) for labels in table.labels])
+
+
 def write_spec(splits, features, **rest):
     path = WORK / "spec.yaml"
     path.write_text(

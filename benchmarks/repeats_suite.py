@@ -5,7 +5,7 @@ It validates on the whole dev file, of which 9% is positive.
 
 import numpy as np
 import pandas as pd
-from harness import DATA, TINY, WORK, fresh, heading, row
+from harness import TINY, WORK, fresh, goemotions, heading, row
 
 import tfpipe
 
@@ -15,15 +15,8 @@ ARMS = {"natural": {"balance": "none"}} | {f"{n} repeats": {"max_repeats": n} fo
 FEATURES = {"text": {"kind": "text", "tokenizer": TINY, "max_length": 64}, "y": "label"}
 
 
-def labelled(name):
-    source = DATA / "goemotions" / f"{name}.tsv"
-    table = pd.read_csv(source, sep="\t", names=["text", "labels", "id"], dtype=str)
-    table["y"] = [int(ADMIRATION in labels.split(",")) for labels in table.labels]
-    return table
-
-
 def thinned(name, rows, seed):
-    table = labelled(name)
+    table = goemotions(name, ADMIRATION)
     counts = {1: round(rows * POSITIVE), 0: round(rows * (1 - POSITIVE))}
     parts = [table[table.y == y].sample(n, random_state=seed) for y, n in counts.items()]
     pd.concat(parts).to_csv(path := WORK / f"thin-{name}.csv", index=False)
@@ -31,7 +24,7 @@ def thinned(name, rows, seed):
 
 
 def curve(seed, options):
-    splits = {"train": thinned("train", ROWS, seed), "validation": labelled("dev")}
+    splits = {"train": thinned("train", ROWS, seed), "validation": goemotions("dev", ADMIRATION)}
     tfpipe.shard({"splits": splits, "features": FEATURES}, fresh("shards"))
     recipe = {"model": TINY, "target": "y", "seed": seed, "eval_steps": HALF_EPOCH, **options}
     history = tfpipe.train(WORK / "shards", fresh("run"), **recipe)["history"]
