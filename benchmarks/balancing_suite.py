@@ -13,13 +13,14 @@ import numpy as np
 from harness import TINY, WORK, command, fresh, goemotions, heading, peer, row, timed, write_spec
 
 TASKS = {"disgust": "11", "surprise": "26"}
-ROWS, SEEDS, EPOCHS, EVAL_STEPS = 16_384, range(5), 3, 256
-ARMS = {
-    "natural": {"balance": "none"},
-    "balanced": {},
-    "fading": {"fade_epochs": 1},
+ROWS, EPOCHS, EVAL_STEPS = 16_384, 3, 256
+SEEDS, SEEDS_OF_SHORT_RUNS = range(5), range(10)
+LONG_ARMS = {"natural": {"balance": "none"}, "balanced": {}, "fading": {"fade_epochs": 1}}
+ARMS = {"default": {}, "natural, one epoch": {"balance": "none", "epochs": 1}} | {
+    f"{arm} at {rate}": options | {"epochs": EPOCHS, "learning_rate": rate}
+    for rate in (5e-4, 1.5e-4)
+    for arm, options in LONG_ARMS.items()
 }
-ARMS |= {f"{arm} at 1.5e-4": options | {"learning_rate": 1.5e-4} for arm, options in ARMS.items()}
 TRAINER, TRAINER_RATES = "Trainer", (1e-4, 3e-4, 1e-3)
 # At every tenth update, so that the average reaches back a third of an epoch.
 AVERAGE_DECAY = 0.94
@@ -80,10 +81,10 @@ def train_all_arms(task):
 
     Loop._log_totals, Loop._note_validation, curves = logging, validating, {}
     for arm, options in ARMS.items():
-        for seed in SEEDS:
+        for seed in SEEDS if options.get("epochs") == EPOCHS else SEEDS_OF_SHORT_RUNS:
             sums.clear()
             averaged.clear()
-            recipe = {"seed": seed, "epochs": EPOCHS, "eval_steps": EVAL_STEPS, **options}
+            recipe = {"seed": seed, "eval_steps": EVAL_STEPS, **options}
             history = tfpipe.train(WORK / task, fresh(f"{task}-run"), **recipe)["history"]
             seconds, scores = (
                 [at[key] for at in history] for key in ("seconds", "average_precision")

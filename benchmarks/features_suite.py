@@ -16,7 +16,8 @@ from pictures_suite import WINDOWS, spec_for, tree
 SMALL_ROWS = 15_000
 TEXT = {"kind": "text", "tokenizer": TINY, "max_length": 96}
 FEATURES = {"id": "string", "comment_text": TEXT, "toxic": "label"}
-VERBS = ("demo", "shard", "adopt", "inspect", "verify", "train", "evaluate", "predict", "export")
+VERBS = ["demo", "init", "shard", "adopt", "inspect", "verify"]
+VERBS += ["train", "evaluate", "predict", "export"]
 KINDS = {
     "pair": {**TEXT, "columns": ["comment_text", "id"]},
     "tokens": {"kind": "tokens", "column": "ids"},
@@ -46,14 +47,20 @@ def write_tables(rows):
     table.to_csv(WORK / "table.csv.gz", index=False, compression=gzip)
     table.to_csv(WORK / "table.tsv", sep="\t", index=False)
     table.to_json(WORK / "table.jsonl", orient="records", lines=True)
-    table.assign(
+    table = table.assign(
         ids=[rng.integers(1, 30_000, n) for n in rng.integers(1, 128, rows)],
         topic=rng.zipf(1.3, rows) % 200,
         tags=[f"{a},{b}" for a, b in rng.integers(0, 30, (rows, 2))],
         score=rng.random(rows),
         point=list(rng.random((rows, 32))),
-    ).to_parquet(WORK / "table.parquet")
-    table[: rows // 10].to_csv(WORK / "tenth.csv", index=False)
+    )
+    table.to_parquet(WORK / "table.parquet")
+    tenth = table[: rows // 10]
+    tenth[["id", "comment_text", "toxic", "score"]].to_csv(WORK / "tenth.csv", index=False)
+    tenth[["id", "toxic"]][::-1].to_csv(WORK / "sample.csv", index=False)
+    pd.DataFrame(list(tenth.point)).add_prefix("x").assign(toxic=tenth.toxic).to_csv(
+        WORK / "numbers.csv", index=False
+    )
 
 
 def call(verb, *arguments, **options):
@@ -66,8 +73,12 @@ def both(verb, *inputs, output=None, **options):
     def outputs():
         return [fresh(output)] if output else []
 
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    whole = command(verb, *inputs, *flags, *(f"--output={path}" for path in outputs())).seconds
+    flags = [
+        f"--{key.replace('_', '-')}" + f"={value}" * (value is not True)
+        for key, value in options.items()
+    ]
+    paths = [path for each in inputs for path in (each if isinstance(each, list) else [each])]
+    whole = command(verb, *paths, *flags, *(f"--output={path}" for path in outputs())).seconds
     return whole, call(verb, *inputs, *outputs(), **options)
 
 
@@ -112,6 +123,7 @@ def reading(_):
     command("shard", spec, "-o", shards)
     yield "adopt plain", both("adopt", shards / "*.tfrecord", output="adopted"), None
     yield "adopt gzip", both("adopt", packed / "*.gz", output="adopted"), None
+    yield "init", both("init", WORK / "table.csv", target="toxic", model=TINY), None
     yield "inspect", both("inspect", shards), None
     yield "verify", both("verify", shards), rival("verify", shards)
     for name, options in LOADS.items():
@@ -120,16 +132,47 @@ def reading(_):
         yield f"load {name}", (None, call("load", folder, **options)), (None, theirs)
 
 
-def modelling(rows):
-    table, shards, run = WORK / "tenth.csv", fresh("shards"), WORK / "run"
-    command("shard", write_spec({"train": table}, FEATURES), "-o", shards)
-    ours = both("train", shards, output="run", model=TINY, target="toxic", epochs=1)
-    yield "train", ours, rival("train", table, TINY, model := fresh("peer"))
-    yield "evaluate", both("evaluate", run, shards, split="train"), rival("evaluate", table, model)
+def training(_):
+    table, shards, once = WORK / "tenth.csv", fresh("shards"), {"model": TINY, "epochs": 1}
+    spec = write_spec({"train": table}, FEATURES | {"score": "number"}, folds={"count": 2})
+    command("shard", spec, "-o", shards)
+    theirs = rival("train", table, TINY, fresh("peer"))
+    yield "train", both("train", shards, output="run", target="toxic", **once), theirs
+    yield (
+        "train two targets",
+        both("train", shards, output="other", target="score,toxic", **once),
+        theirs,
+    )
+    yield "train on a table", both("train", table, output="other", target="toxic", **once), None
+    ours = both("train", WORK / "numbers.csv", output="other", target="toxic", epochs=1)
+    yield "train on numbers", ours, None
+
+
+def predicting(rows):
+    table, shards, run, model = (WORK / name for name in ("tenth.csv", "shards", "run", "peer"))
+    theirs = rival("evaluate", table, model)
+    yield "evaluate", both("evaluate", run, shards, split="train"), theirs
+    folds = [fresh("fold-0"), fresh("fold-1")]
+    for number, folder in enumerate(folds):
+        call("train", shards, folder, target="toxic", fold=number, steps=1, eval_split="none")
+    yield "evaluate out of fold", both("evaluate", folds, shards, out_of_fold=True), theirs
     theirs = rival("predict", table, model, WORK / "theirs.csv")
-    yield "predict shards", both("predict", run, shards, output="out.csv"), theirs
-    yield "predict a table", both("predict", run, table, output="out.csv"), theirs
-    for name in ("keras", "transformers", "saved-model") if rows == SMALL_ROWS else ():
+    for name, data, output, options in [
+        ("shards", shards, "out.csv", {}),
+        ("a table", table, "out.csv", {}),
+        ("a submission", table, "out.csv", {"like": WORK / "sample.csv"}),
+        ("embeddings", table, "out.parquet", {"embeddings": True}),
+    ]:
+        yield f"predict {name}", both("predict", run, data, output=output, **options), theirs
+    yield "Predictor", (None, call("Predictor", run, table)), theirs
+    pictures = tree("tree", sorted(DATA.glob("clothing/val*/*/*.jpg")), rows // 500)
+    call("train", spec_for(pictures), seeing := fresh("other"), steps=1, batch_size=2)
+    yield (
+        "predict pictures, tta",
+        both("predict", seeing, pictures, output="tta.csv", tta="flip"),
+        None,
+    )
+    for name in ("keras", "transformers", "saved-model", "onnx") if rows == SMALL_ROWS else ():
         yield f"export {name}", both("export", run, output="exported", format=name), None
 
 
@@ -140,7 +183,7 @@ def run():
     for rows in (SMALL_ROWS, 10 * SMALL_ROWS):
         write_tables(rows)
         heading(f"{rows:,} rows, seconds", "command", "peer", "ratio", "Python", "peer", "ratio")
-        for part in (converting, reading, modelling):
+        for part in (converting, reading, training, predicting):
             for name, ours, theirs in part(rows):
                 pairs = zip(ours, theirs or (None, None), strict=True)
                 row(name, *(cell or "" for a, b in pairs for cell in (a, b, a and b and b / a)))
@@ -150,8 +193,13 @@ def measure_call(verb, arguments, options):
     import tfpipe  # pandas is imported above, as in a notebook and as by every peer.
 
     function = getattr(tfpipe, verb)
+    if verb in ("train", "evaluate", "predict", "export", "Predictor"):
+        import tfpipe.models  # With it Keras, which tfpipe would import at the call.
     started = time.perf_counter()
-    result = function(*arguments, **options)
+    if verb == "Predictor":
+        result = function(arguments[0])(pd.read_csv(arguments[1], keep_default_na=False))
+    else:
+        result = function(*arguments, **options)
     for _ in result if verb == "load" else ():
         pass
     return time.perf_counter() - started

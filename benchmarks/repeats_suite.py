@@ -26,7 +26,14 @@ def thinned(name, rows, seed):
 def curve(seed, options):
     splits = {"train": thinned("train", ROWS, seed), "validation": goemotions("dev", ADMIRATION)}
     tfpipe.shard({"splits": splits, "features": FEATURES}, fresh("shards"))
-    recipe = {"model": TINY, "target": "y", "seed": seed, "eval_steps": HALF_EPOCH, **options}
+    recipe = {
+        "model": TINY,
+        "target": "y",
+        "seed": seed,
+        "eval_steps": HALF_EPOCH,
+        "epochs": 3,
+        **options,
+    }
     history = tfpipe.train(WORK / "shards", fresh("run"), **recipe)["history"]
     return [each["average_precision"] for each in history]
 

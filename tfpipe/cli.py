@@ -134,7 +134,7 @@ def _inspect(parser: Parser) -> Action:
 
 
 def _verify(parser: Parser) -> Action:
-    """check every checksum and record; exit status 1 if a file is bad"""
+    """check every file against its checksum; exit status 1 if a file is bad"""
     parser.add_argument("shards", metavar="SHARDS")
 
     def run(shards: str) -> int:

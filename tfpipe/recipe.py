@@ -23,7 +23,12 @@ SAME_INPUTS = "A later stage reads what the earlier run did: {}. Leave `inputs` 
 # These may change when a run is resumed, since they leave its result alone.
 MAY_CHANGE = ("backend", "strategy", "checkpoint_minutes", "checkpoint_steps", "profile_steps")
 # Giving one as a flag cancels the config file's other.
-_RIVALS = (("epochs", "steps"), ("batch_size", "batch_tokens"), ("shares", "temperature"))
+_RIVALS = (
+    ("epochs", "steps"),
+    ("batch_size", "batch_tokens"),
+    ("shares", "temperature"),
+    ("ramp_epochs", "fade_epochs"),
+)
 _RANGES = {
     (1, limits.EPOCHS): "epochs patience",
     (1, limits.STEPS): "steps eval_steps max_repeats",
@@ -138,6 +143,11 @@ class Recipe:
             raise UserError(f"{self.weight!r} cannot be both a target and the `weight`.")
         if self.monitor:
             object.__setattr__(self, "monitor", self.monitor.strip().lower())
+
+    def completed(self, stored: "Recipe", names: Collection[str]) -> "Recipe":
+        """With the values of `stored` for these, bar any whose rival it gives."""
+        taken = {name for pair in _RIVALS if any(getattr(self, n) for n in pair) for name in pair}
+        return dataclasses.replace(self, **{n: getattr(stored, n) for n in {*names} - taken})
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON has it, with a single target as a string."""

@@ -13,9 +13,8 @@ from typing import Any
 import yaml
 
 import tfpipe
-from tfpipe.plumbing import storage
+from tfpipe.plumbing import folders, storage
 from tfpipe.plumbing.arguments import checked
-from tfpipe.plumbing.errors import UserError, listing
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 # All are tfpipe's own dependencies. The counts are uneven on purpose.
@@ -41,7 +40,7 @@ def demo(output: storage.PathLike = "tfpipe-demo") -> dict[str, Any]:
     present = {path.name for path in folder.glob("[!.]*")}
     spec, text = folder / "spec.yaml", yaml.safe_dump(_SPEC, sort_keys=False)
     if present - _OUR_FILES or (present and not (spec.exists() and spec.read_text() == text)):
-        raise UserError(f"{folder} holds other files ({listing(present, 3)}). Give a new folder.")
+        raise folders.occupied(folder, present, "the demo")
     folder.mkdir(parents=True, exist_ok=True)
     spec.write_text(text)
     with open(folder / "docstrings.csv", "w", newline="", encoding="utf-8") as file:

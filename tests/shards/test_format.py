@@ -114,7 +114,9 @@ def test_verify_names_each_bad_file(reviews, tmp_path, capsys):
     missing.unlink()
     capsys.readouterr()
     assert cli.main(["verify", str(shards)]) == 1
-    named = {line.split()[0] for line in capsys.readouterr().out.splitlines()}
+    lines = capsys.readouterr().out.splitlines()
+    assert any(line.startswith(f"{flipped} is damaged") and "record" in line for line in lines)
+    named = {line.split()[0] for line in lines}
     assert named == set(map(str, (flipped, cut, missing, shards / "train.index")))
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import json
 
 import keras
 import numpy as np
@@ -19,7 +18,7 @@ from tfpipe.models.text.encoder import TextClassifier
 from tfpipe.plumbing.importing import Functions
 from tfpipe.recipe import Recipe
 from tfpipe.runs import checkpoints
-from tfpipe.training import session
+from tfpipe.training import session, starting
 
 EXACT = {"precision": "float32"}
 
@@ -34,6 +33,23 @@ def numbers(tmp_path_factory):
     features = {"x": {"kind": "array", "shape": [2]}, "y": "label", "n": "number"}
     support.convert(folder, table, features, spec={"holdout": {"validation": 0.1}})
     return folder / "shards"
+
+
+@pytest.fixture(scope="module")
+def skewed(tmp_path_factory, tiny_bert):
+    """540 rows to train on."""
+    folder, n = tmp_path_factory.mktemp("skewed"), np.arange(600)
+    table = pd.DataFrame({"text": n, "x": [[each, 0] for each in n], "rare": n % 20 == 0})
+    text = {"kind": "text", "tokenizer": tiny_bert, "max_length": 8}
+    features = {
+        "text": text,
+        "x": {"kind": "array", "shape": [2]},
+        "rare": "label",
+        "kind": "label",
+    }
+    table["kind"] = np.minimum(n % 31, 2)
+    support.convert(folder, table, features, spec={"holdout": {"validation": 0.1}})
+    return folder / "shards", tiny_bert
 
 
 def test_a_function_is_the_model_and_another_the_loss(numbers, tmp_path):
@@ -101,15 +117,28 @@ def test_callbacks_see_every_update_and_may_end_the_run(numbers, tmp_path, stage
     assert not (tmp_path / "checkpoints").exists()
 
 
-def test_with_nothing_to_validate_on_a_balanced_run_is_short(numbers, tmp_path):
-    options = {"model": own_models.dense, "target": "y", "inputs": "x", "eval_split": "none"}
-    for balance, epochs in (("y", 1), ("none", 3)):
-        tfpipe.train(
-            numbers, tmp_path / balance, balance=balance, callbacks=[lambda _: True], **options
-        )
-        assert (
-            json.loads((tmp_path / balance / "run.json").read_text())["config"]["epochs"] == epochs
-        )
+@pytest.mark.parametrize(
+    ("options", "epochs"),
+    [
+        ({}, 1),
+        ({"balance": "rare,kind"}, 1),
+        ({"batch_size": 2}, 2),
+        ({"batch_size": 4}, 3),
+        ({"batch_size": 4, "eval_split": "none"}, 1),
+        ({"balance": "none"}, 3),
+        ({"balance": "kind"}, 3),
+        ({"fade_epochs": 1}, 3),
+        ({"target": "kind", "eval_split": "none"}, 3),
+        ({"model": own_models.dense, "inputs": "x"}, 3),
+        ({"model": own_models.dense, "inputs": "x", "eval_split": "none"}, 1),
+    ],
+)
+def test_a_run_that_repeats_the_rarer_of_two_classes_is_short(skewed, tmp_path, options, epochs):
+    shards, model = skewed
+    functions, given = Functions(), {"model": model, "target": "rare", "batch_size": 1} | options
+    _, run, recipe = starting.settle(shards, tmp_path, None, given, functions)
+    loop = session.prepare(Shards.open(shards), run, recipe, support.hardware("CPU"), functions)
+    assert loop.run.recipe.epochs == epochs
 
 
 def test_the_step_is_pure_and_the_same_with_either_kernels(rich, tiny_bert, tmp_path):

@@ -11,6 +11,8 @@ import tensorflow as tf
 import tfpipe
 from tfpipe import UserError
 from tfpipe.plumbing import locking
+from tfpipe.plumbing.importing import Functions
+from tfpipe.recipe import Recipe, gather_options
 from tfpipe.training import optimizer
 
 
@@ -192,6 +194,20 @@ def test_a_second_stage_starts_from_the_run_and_flags_override_the_config(
         support.weights_of(tmp_path / "run"), support.weights_of(trained), atol=1e-6
     )
     assert tfpipe.train(reviews / "shards", tmp_path / "run", config=config, steps=1) == metrics
+
+
+def test_an_option_cancels_its_rival_in_a_config_or_a_stored_run(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("ramp_epochs: 2\nseed: 1\n")
+    assert gather_options(config, {"fade_epochs": 1}, Functions())[0] == {
+        "seed": "1",
+        "fade_epochs": 1,
+    }
+    stored, given = (
+        Recipe(model="", target=("y",), **each)
+        for each in ({"epochs": 3, "batch_size": 8}, {"steps": 5})
+    )
+    completed = given.completed(stored, ["epochs", "batch_size"])
+    assert (completed.epochs, completed.steps, completed.batch_size) == (None, 5, 8)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):

@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -185,6 +185,19 @@ class Backend(ABC):
 
     @abstractmethod
     def replica_number(self) -> Any: ...
+
+
+class KeptStream:
+    """An endless stream, kept while it stands at the start of a pass. Opening one is slow."""
+
+    def __init__(self, open_stream: Callable[[], Any]) -> None:
+        self._open, self._rested = open_stream, None
+
+    @contextmanager
+    def one_pass(self) -> Iterator[Any]:
+        batches, self._rested = self._rested or self._open(), None
+        yield batches
+        self._rested = batches
 
 
 def outputs_and_rows(model: Callable, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -46,10 +46,7 @@ class Feed:
             }
 
         batches = replace(self._stream, gives_cells=True).batches(host, None, start_step, pad=True)
-        options = tf.data.Options()
-        # TensorFlow can wait a minute for the tuner's thread when an iterator is freed.
-        options.autotune.enabled = False
-        return batches.map(arrange).prefetch(_STEPS_AHEAD * host.replicas).with_options(options)
+        return batches.map(arrange).prefetch(_STEPS_AHEAD * host.replicas)
 
     def arrays(self, host: int, hosts: int, start_step: int) -> Iterator[dict]:
         """In NumPy, with the batches of a host's replicas joined."""

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tfpipe.plumbing import locking, storage
-from tfpipe.plumbing.errors import UserError, listing
+from tfpipe.plumbing import folders, locking, storage
+from tfpipe.plumbing.errors import UserError
 from tfpipe.shards.manifest import MANIFEST, Manifest
 
 WORK = ".tfpipe-work"
@@ -123,10 +123,7 @@ def _check_is_ours(folder: str) -> None:
     if others and not current_manifest(folder):
         work = storage.files_below(storage.join(folder, WORK))
         if not any(name.endswith(f"/{MANIFEST}") for name in work):
-            raise UserError(
-                f"{folder} holds other files ({listing(others, 3)}). "
-                "Give a new or empty folder for the shards."
-            )
+            raise folders.occupied(folder, others, "the shards")
 
 
 def check_is_loadable(folder: str) -> None:

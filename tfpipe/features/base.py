@@ -92,6 +92,11 @@ class Feature:
         return self.role in ("class", "numbers")
 
     @property
+    def is_input_by_default(self) -> bool:
+        """Of a model that can read any feature."""
+        return self.role in ("content", "numbers")
+
+    @property
     def stratum_names(self) -> tuple[str, ...]:
         """What its rows are sorted into for balancing. Empty if it cannot be balanced on."""
         return ()

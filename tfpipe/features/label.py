@@ -41,6 +41,10 @@ class Label(Categorical):
             raise UserError("`other` must be one of `classes`.")
 
     @property
+    def is_input_by_default(self) -> bool:
+        return bool(self.other)
+
+    @property
     def stratum_names(self) -> tuple[str, ...]:
         return (*self.names, NO_VALUE) if self.missing else self.names
 

@@ -28,10 +28,12 @@ def inspect(shards: storage.PathLike, *, plot: storage.PathLike | None = None) -
     """Each split's size, classes, lengths and first rows. `plot` names a PNG file to draw."""
     if plot is not None and not storage.as_path(plot).lower().endswith(".png"):
         raise UserError(f"The plot is a PNG picture, but {plot} does not end in .png.")
+    from tfpipe.tokenizer.encoder import decoder_of
+
     folder = storage.absolute(shards)
     manifest = Manifest.read(folder)
     decoders = {
-        name: _decoder(storage.join(folder, feature.stored_in))
+        name: decoder_of(bundle.read_bundle(storage.join(folder, feature.stored_in)))
         for name, feature in manifest.spec.features.items()
         if isinstance(feature, Text) and feature.stored_in
     }
@@ -85,18 +87,6 @@ def _describe(manifest: Manifest, split: Split) -> dict[str, Any]:
             "padding_share": lengths.padding_share(split, widths),
         }
     return described
-
-
-def _decoder(folder: str) -> Any:
-    files = bundle.read_bundle(folder)
-    if bundle.facts_of(files)["engine"] == bundle.CHARACTERS:
-        first = bundle.FIRST_BYTE_ID
-        return lambda ids: bytes(n - first for n in ids if n >= first).decode(errors="replace")
-    if "tokenizer.json" not in files:
-        return list
-    from tfpipe.tokenizer.encoder import backend_of
-
-    return backend_of(files).decode
 
 
 def _samples(folder: str, manifest: Manifest, split: Split, decoders: dict) -> list[dict[str, Any]]:

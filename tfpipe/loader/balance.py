@@ -74,9 +74,9 @@ class Mix:
     """`[classes, features]`: the class numbers that make up each class. Sorted."""
     counts: np.ndarray
     quotas: np.ndarray
-    """`[epochs, classes]`: first the ramp, then a cycle that repeats for ever."""
-    ramp_epochs: int
-    """In either direction."""
+    """`[epochs, classes]`: first those in which shares move, then a cycle for ever."""
+    moving_epochs: int
+    """Of a ramp or a fade."""
     run_starts: np.ndarray
     """A class is some runs of consecutive index entries. These are listed class by class."""
     run_counts: np.ndarray
@@ -92,12 +92,12 @@ class Mix:
     @property
     def furthest_quotas(self) -> np.ndarray:
         """From the natural ones: the first epoch's if balancing fades, and else the last's."""
-        ends = self.mean_quotas(0), self.mean_quotas(self.ramp_epochs)
+        ends = self.mean_quotas(0), self.mean_quotas(self.moving_epochs)
         return max(ends, key=lambda quotas: np.abs(quotas - self.counts).sum())
 
     def mean_quotas(self, epoch: int) -> np.ndarray:
-        in_ramp = epoch < self.ramp_epochs
-        return self.quotas[epoch] if in_ramp else self.quotas[self.ramp_epochs :].mean(axis=0)
+        is_moving = epoch < self.moving_epochs
+        return self.quotas[epoch] if is_moving else self.quotas[self.moving_epochs :].mean(axis=0)
 
 
 def make_mix(spec: Spec, split: Split, cells: np.ndarray, balance: Balance | None) -> Mix:
@@ -137,7 +137,7 @@ def make_mix(spec: Spec, split: Split, cells: np.ndarray, balance: Balance | Non
         quotas=_quotas(counts, _weights(spec, balance, strata, counts), balance)
         if balance
         else counts[None],
-        ramp_epochs=(balance.ramp_epochs or balance.fade_epochs) if balance else 0,
+        moving_epochs=(balance.ramp_epochs or balance.fade_epochs) if balance else 0,
         run_starts=starts[by_class],
         run_counts=sizes[runs][by_class],
         first_runs=ragged.offsets_of(np.bincount(class_of_run)),

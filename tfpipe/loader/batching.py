@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.loader.drawing import Randomness
-from tfpipe.loader.graphs import order_of, starts_of, take
+from tfpipe.loader.graphs import count_below, order_of, starts_of, take
 
 
 class Shape(NamedTuple):
@@ -26,7 +26,7 @@ class Groups:
 
 def bucket_of(lengths: tf.Tensor, shapes: list[Shape]) -> tf.Tensor:
     widths = tf.constant([shape.width for shape in shapes[:-1]], tf.int64)
-    return tf.searchsorted(widths, lengths, out_type=tf.int64)
+    return count_below(widths, lengths)
 
 
 def make_groups(bucket: tf.Tensor, shapes: list[Shape]) -> Groups:
@@ -96,5 +96,5 @@ def _sort(major: tf.Tensor, minor: tf.Tensor) -> tf.Tensor:
 
 
 def _repeat_numbers(counts: tf.Tensor) -> tf.Tensor:
-    ends = tf.cumsum(counts)
-    return tf.searchsorted(ends, tf.range(ends[-1]), "right", tf.int64)
+    """[2, 0, 1] gives [0, 0, 2]."""
+    return count_below(tf.cumsum(counts) - 1, tf.range(tf.reduce_sum(counts, 0)))

@@ -32,7 +32,11 @@ class Randomness:
         if not self.shuffle:
             return tf.zeros([count], tf.int64)
         key = tf.stack([tf.constant(self.key(purpose), tf.int64), tf.cast(number, tf.int64)])
-        return tf.random.stateless_uniform([count], key, 0, 2**31, tf.int64, alg="philox")
+        low, high = (tf.constant(each, tf.int64) for each in (0, 2**31))
+        # The numbers of `tf.random.stateless_uniform`, which takes fifty nodes for them.
+        return tf.raw_ops.StatelessRandomUniformInt(
+            shape=[count], seed=key, minval=low, maxval=high
+        )
 
     def key(self, purpose: int) -> int:
         return (self.seed * 16 + purpose) % 2**63
@@ -137,8 +141,8 @@ def draw(
 def _quotas_at(mix: Mix, epoch: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Each class's draws in this epoch, and in all before it."""
     totals = np.concatenate([np.zeros_like(mix.quotas[:1]), np.cumsum(mix.quotas, axis=0)])
-    cycle = len(mix.quotas) - mix.ramp_epochs
-    cycles = tf.maximum(epoch - mix.ramp_epochs, 0) // cycle
+    cycle = len(mix.quotas) - mix.moving_epochs
+    cycles = tf.maximum(epoch - mix.moving_epochs, 0) // cycle
     row = epoch - cycles * cycle
     before, after = tf.unstack(take(totals, [row, row + 1]), 2)
-    return after - before, before + cycles * (totals[-1] - totals[mix.ramp_epochs])
+    return after - before, before + cycles * (totals[-1] - totals[mix.moving_epochs])

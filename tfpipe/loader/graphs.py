@@ -35,3 +35,13 @@ def order_of(keys: tf.Tensor) -> tf.Tensor:
 
 def starts_of(counts: tf.Tensor) -> tf.Tensor:
     return tf.cumsum(counts, exclusive=True)
+
+
+def count_below(ascending: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """`tf.searchsorted` for vectors, in int64."""
+    first = tf.constant(0)
+    rows = {
+        "sorted_inputs": tf.expand_dims(ascending, first),
+        "values": tf.expand_dims(values, first),
+    }
+    return tf.squeeze(tf.raw_ops.LowerBound(**rows, out_type=tf.int64), 0)

@@ -9,6 +9,7 @@ from tfpipe.loader.augmenting import Augment
 from tfpipe.loader.balance import Balance
 from tfpipe.loader.drawing import Randomness
 from tfpipe.loader.graphs import on_the_cpu, plain
+from tfpipe.loader.iterating import QuickToRead
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.plan import Buckets
 from tfpipe.loader.selection import Selection
@@ -82,11 +83,11 @@ def load(
     else:
         dataset = stream.examples(host, epochs, start_step)
     if not supervised:
-        return dataset
+        return QuickToRead(dataset)
 
     @plain
     def as_triple(batch: dict[str, Any]) -> tuple:
         given = batch[inputs] if isinstance(inputs, str) else {name: batch[name] for name in inputs}
         return given, batch[target], batch["sample_weight"]
 
-    return dataset.map(as_triple)
+    return QuickToRead(dataset.map(as_triple))

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.loader.graphs import on_the_cpu
+from tfpipe.loader.stages import untuned
 from tfpipe.plumbing import limits
 from tfpipe.plumbing.arguments import checked
 from tfpipe.plumbing.errors import UserError, check_range
@@ -83,7 +84,7 @@ def _count(classes: tf.data.Dataset) -> np.ndarray:
     if classes.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise UserError("An endless dataset cannot be counted. Give `counts`, or do not repeat it.")
     counts: np.ndarray = np.zeros(0)
-    for batch in classes.batch(4096).as_numpy_iterator():
+    for batch in untuned(classes.batch(4096)).as_numpy_iterator():
         if batch.min() < 0:
             raise UserError(f"Class numbers start at 0, but `key` gave {batch.min()}.")
         found = np.bincount(batch, minlength=len(counts))

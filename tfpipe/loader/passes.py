@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfpipe.loader.graphs import plain
+from tfpipe.loader.stages import flat_mapped, mapped
 
 _EPOCH, _SHORTEST, _GIVEN, _UNUSED = range(4)
 _UNKNOWN = 2**62
@@ -24,11 +24,9 @@ def epoch_by_epoch(
         state = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0, checkpoint=False)
         state.insert(_int64(_EPOCH, _SHORTEST), _int64(first, length or _UNKNOWN))
 
-    @plain
     def begin(_: tf.Tensor) -> tuple:
-        return tf.repeat(state.lookup(_int64(_EPOCH)), 2), [False, True]
+        return tf.reshape(state.lookup(_int64(_EPOCH, _EPOCH)), [2]), tf.constant([False, True])
 
-    @plain
     def elements_or_end(epoch: tf.Tensor, is_end: tf.Tensor) -> tf.data.Dataset:
         shortest, given = tf.unstack(state.lookup(_int64(_SHORTEST, _GIVEN)), 2)
         skipped = tf.cast(epoch == first, tf.int64) * passed
@@ -36,27 +34,26 @@ def epoch_by_epoch(
         keys = tf.where([is_end, is_measured], _int64(_EPOCH, _SHORTEST), _UNUSED)
         state.insert(keys, _int64(epoch + 1, tf.minimum(shortest, given)))
 
-        @plain
         def count(number: tf.Tensor) -> tf.Tensor:
-            key = tf.where(number >= shortest, _int64(_EPOCH)[0], _UNUSED)
+            key = tf.where(number >= shortest, tf.constant(_EPOCH, tf.int64), _UNUSED)
             state.insert(_int64(key, _GIVEN), _int64(epoch + 1, number))
             return number
 
         # A call for every element would cost a third of the speed, so it is spared if it can be.
         counted_from = tf.maximum(tf.cast(length or 0, tf.int64), skipped + 1)
         numbers = tf.data.Dataset.range(skipped + 1, counted_from).concatenate(
-            tf.data.Dataset.range(counted_from, _UNKNOWN).map(count)
+            mapped(tf.data.Dataset.range(counted_from, _UNKNOWN), count)
         )
         elements = make_epoch(epoch).take(tf.cast(is_end, tf.int64) - 1)
-        return tf.data.Dataset.zip(elements, numbers).map(plain(lambda element, _: element))
+        return mapped(tf.data.Dataset.zip(elements, numbers), lambda element, _: element)
 
     options = tf.data.Options()
     # The epoch is read as the iterator is made, before any view beside it can reach the end.
     options.experimental_warm_start = True
     # And nothing may run ahead of the reader, or a peek at small data would end the pass.
     options.experimental_optimization.inject_prefetch = False
-    begun = tf.data.Dataset.range(1).map(begin).prefetch(1).unbatch()
-    return begun.flat_map(elements_or_end).with_options(options)
+    begun = mapped(tf.data.Dataset.range(1), begin).prefetch(1).unbatch()
+    return flat_mapped(begun, elements_or_end).with_options(options)
 
 
 def _int64(*values: Any) -> tf.Tensor:

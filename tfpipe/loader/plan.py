@@ -11,7 +11,8 @@ from tfpipe.loader import batching, drawing, reading
 from tfpipe.loader.balance import Mix
 from tfpipe.loader.batching import Shape
 from tfpipe.loader.drawing import Randomness
-from tfpipe.loader.graphs import plain, take
+from tfpipe.loader.graphs import take
+from tfpipe.loader.stages import mapped, untuned
 from tfpipe.plumbing import limits
 from tfpipe.plumbing.errors import UserError, check_range
 from tfpipe.shards import index, lengths
@@ -55,14 +56,14 @@ def choose_shapes(
 
 def choose_window(split: Split, shapes: list[Shape], mix: Mix, gzip: bool) -> tuple[int, int]:
     """The most rows in a window, and the rows in a block."""
-    rows = min(index.WINDOW_ROWS, 1 + index.WINDOW_BYTES * split.rows // split.record_bytes)
+    rows = min(index.WINDOW_ROWS, split.rows_in(index.WINDOW_BYTES))
     if shapes[0].rows != shapes[-1].rows:  # Such a window ends with a batch that is not full.
         rows = max(rows, min(index.WINDOW_ROWS, 8 * shapes[0].rows))
     # Every read of a gzipped shard inflates it from its start, so a window should be one read.
     if gzip:
         return rows, rows
     block_bytes = BLOCK_BYTES // min(2, len(mix.counts))  # Classes share the window.
-    return rows, 1 + block_bytes * split.rows // split.record_bytes
+    return rows, split.rows_in(block_bytes)
 
 
 @dataclass(frozen=True)
@@ -114,12 +115,11 @@ class Plan:
     def buckets_by_window(self) -> Iterator[np.ndarray]:
         """The bucket of every step, for ever."""
 
-        @plain
         def buckets(window: tf.Tensor) -> tf.Tensor:
             groups = batching.make_groups(self._draw(window)[-1], self.shapes)
             return take(groups.buckets, batching.order_steps(groups, self.randomness, window)[1])
 
-        return tf.data.Dataset.range(2**62).map(buckets, num_parallel_calls=2).as_numpy_iterator()
+        return untuned(mapped(tf.data.Dataset.range(2**62), buckets, 2)).as_numpy_iterator()
 
     def window(self, window: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor, tf.Tensor]:
         """Index entries and draw numbers in step order; each step's bucket and real rows."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tfpipe.loader.graphs import order_of, plain, starts_of, take
+from tfpipe.loader.graphs import count_below, order_of, plain, starts_of, take
+from tfpipe.loader.stages import flat_mapped, mapped
 
 UNREADABLE = (
     "This file does not read as it did when the shards were opened. If they were not converted "
@@ -77,7 +78,7 @@ def _read(
     pieces_in_run = (counts - 1) // medium.piece_records + 1
     piece = take(starts_of(pieces_in_run), run) + place // medium.piece_records
     numbers = tf.range(expected := tf.reduce_sum(pieces_in_run))
-    bounds = [tf.searchsorted(piece, numbers, side) for side in ("left", "right")]
+    bounds = [count_below(piece, numbers + past) for past in (0, 1)]
     place_in_piece = place % medium.piece_records
 
     @plain
@@ -91,7 +92,6 @@ def _read(
         records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
         return records.take(count).batch(tf.minimum(count, medium.piece_records))
 
-    @plain
     def select(wanted: tuple, records: tf.Tensor) -> tuple:
         number, start, end = wanted
         return number, _packed(take(records, place_in_piece[start:end]))
@@ -102,12 +102,12 @@ def _read(
         at_once = tf.clip_by_value(_BYTES_IN_FLIGHT // mean, 1, _MOST_IN_FLIGHT)
         pieces = runs.interleave(open_run, at_once, _MOST_PIECES, at_once, deterministic=True)
     else:
-        pieces = runs.flat_map(open_run)
+        pieces = flat_mapped(runs, open_run)
     # TensorFlow's own errors do not name the file, so a failure shows as a missing piece instead.
     last = tf.constant(-1, tf.int64), _packed(tf.constant([b""]))
+    wanted = tf.data.Dataset.from_tensor_slices((numbers, *bounds))
     arrived, packed = (
-        tf.data.Dataset.zip(tf.data.Dataset.from_tensor_slices((numbers, *bounds)), pieces)
-        .map(select)
+        mapped(tf.data.Dataset.zip(wanted, pieces), select)
         .ignore_errors(log_warning=True)
         .concatenate(tf.data.Dataset.from_tensors(last))
         .batch(expected + 1)

@@ -75,6 +75,10 @@ class Selection:
         places[row_ids] = np.arange(len(row_ids))
         return [values[places] for values in columns]
 
+    def marks_rows(self) -> np.ndarray:
+        """By `row_id`: whether the split's row belongs to it."""
+        return self.cells[self.index_columns("cell")[0]]
+
     def outputs(self, wanted: str | Sequence[str] | None) -> dict[str, Feature]:
         """Batch key -> the feature that gives it. By default, all that may go to a TPU."""
         features = [self.manifest.spec.features[name] for name in self.split.features]

@@ -17,6 +17,7 @@ from tfpipe.loader.graphs import plain, take
 from tfpipe.loader.passes import epoch_by_epoch
 from tfpipe.loader.plan import Buckets, Plan
 from tfpipe.loader.selection import Selection
+from tfpipe.loader.stages import flat_mapped, mapped, untuned
 from tfpipe.loader.windows import Batch, Host
 from tfpipe.plumbing import runtime
 from tfpipe.plumbing.errors import UserError
@@ -107,9 +108,7 @@ class Stream:
         def rows(begin: Any, end: Any) -> tf.data.Dataset:
             batches = self._batches(host, begin, end, window, skipped, pad=False)
             kept = batches.unbatch().skip(tf.cast(begin == first, tf.int64) * in_batch)
-            return kept.map(plain(lambda row: _trimmed(row))).prefetch(
-                2 * EXAMPLES_DECODED_TOGETHER
-            )
+            return mapped(kept, _trimmed).prefetch(2 * EXAMPLES_DECODED_TOGETHER)
 
         if epochs == "next":
             return _unsharded(epoch_by_epoch(lambda n: rows(n, n + 1), first, length, passed))
@@ -125,7 +124,6 @@ class Stream:
         # A disk can seek, so its first batches are read apart and need not wait for a window.
         has_head = per_epoch > 1 and not (self.plan.index.is_remote or self.plan.index.gzip)
 
-        @plain
         def read(number: tf.Tensor) -> tuple:
             window = tf.maximum(number, start)
             begin, end = tf.cast(window == first, tf.int64) * skipped, tf.constant(2**31, tf.int64)
@@ -143,12 +141,9 @@ class Stream:
 
         stop = 2**62 if end is None else tf.cast(end, tf.int64) * per_epoch
         ahead = windows.read_ahead(self.plan, self.selection.split, host)
-        return (
-            tf.data.Dataset.range(start - tf.cast((start < stop) & has_head, tf.int64), stop)
-            .map(read, num_parallel_calls=ahead)
-            .flat_map(windows.batches_of)
-            .map(decode, num_parallel_calls=tf.data.AUTOTUNE)
-        )
+        numbers = tf.data.Dataset.range(start - tf.cast((start < stop) & has_head, tf.int64), stop)
+        batches = flat_mapped(mapped(numbers, read, ahead), windows.batches_of)
+        return batches.map(decode, num_parallel_calls=tf.data.AUTOTUNE)
 
     def _decode(self, batch: Batch, window: dict, parts: int | None) -> dict:
         """`parts` is the number of replicas, if batches are padded."""
@@ -177,10 +172,8 @@ class Stream:
 def _unsharded(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """The hosts' shares are decided here; a strategy must not shard the stream again."""
     options = tf.data.Options()
-    # Searching the graph for rewrites would take half a second, and find none that matters.
-    options.experimental_optimization.apply_default_optimizations = False
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return dataset.with_options(options)
+    return untuned(dataset).with_options(options)
 
 
 def with_static_shape(

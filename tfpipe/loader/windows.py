@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfpipe.loader import reading
-from tfpipe.loader.graphs import plain, starts_of, take
+from tfpipe.loader.graphs import starts_of, take
 from tfpipe.loader.plan import Plan
+from tfpipe.loader.stages import mapped
 from tfpipe.plumbing import limits
 from tfpipe.plumbing.errors import UserError, check_range
 from tfpipe.shards.manifest import Split
@@ -86,12 +87,11 @@ def read(
     return Batch(by_batch(full // parts if pad else real), by_batch(widths), slots), parsed
 
 
-@plain
 def batches_of(batches: Batch, parsed: dict) -> tf.data.Dataset:
     """Each beside all of `parsed`, which is not copied."""
     slices = tf.data.Dataset.from_tensor_slices(batches)
     if not parsed:
-        return slices.map(plain(lambda batch: (batch, {})))
+        return mapped(slices, lambda batch: (batch, {}))
     return tf.data.Dataset.zip(slices, tf.data.Dataset.from_tensors(parsed).repeat())
 
 

@@ -26,11 +26,7 @@ class CustomNetwork(Network):
 
     @classmethod
     def choose_inputs(cls, source: str, features: list[Feature], are_named: bool) -> list[Feature]:
-        usable = [
-            each
-            for each in features
-            if are_named or each.role in ("content", "numbers") or getattr(each, "other", None)
-        ]
+        usable = [each for each in features if are_named or each.is_input_by_default]
         if not usable:
             raise UserError("The shards hold only labels and strings. Name the `inputs` to read.")
         return usable

@@ -80,6 +80,8 @@ class Network:
     """What a run notes, to open it again."""
     reads_columns: ClassVar[bool] = False
     """Whether it takes numbers and labels itself."""
+    learns_in_an_epoch: ClassVar[bool] = False
+    """Whether one balanced epoch of a rare class has been found to do as well as more."""
     always_frozen: ClassVar[tuple[type[keras.Layer], ...]] = ()
     default_learning_rate = 1e-3
 

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from tfpipe.plumbing import storage
@@ -84,7 +84,11 @@ def check_is_empty(folder: str, purpose: str) -> None:
         [posixpath.basename(folder)] if storage.info(folder).is_file else storage.entries(folder)
     )
     if others := [name for name in names if not name.startswith(".")]:
-        raise UserError(
-            f"{folder} holds other files ({listing(others, 3)}). "
-            f"Give a new or empty folder for {purpose}."
-        )
+        raise occupied(folder, others, purpose)
+
+
+def occupied(folder: storage.PathLike, others: Iterable[str], purpose: str) -> UserError:
+    return UserError(
+        f"{folder} holds other files ({listing(others, 3)}). "
+        f"Give a new or empty folder for {purpose}."
+    )

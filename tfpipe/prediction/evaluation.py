@@ -100,9 +100,7 @@ def _learnt_rows(
         if found is None or overlap.is_learnt is None:
             found = None
         else:
-            found = found | (
-                overlap.is_learnt & selection.cells[selection.index_columns("cell")[0]]
-            )
+            found = found | (overlap.is_learnt & selection.marks_rows())
     return found
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfpipe.features.base import Feature
 from tfpipe.loader.reading import checks_of
 from tfpipe.loader.selection import Selection
+from tfpipe.loader.stages import untuned
 from tfpipe.plumbing import ragged
 from tfpipe.shards.manifest import gaps_file
 
@@ -22,11 +23,12 @@ def _stored_strings(selection: Selection, name: str) -> Iterator[tuple[np.ndarra
     places = selection.index_columns("shard", "record", *["check"] * bool(split.stamp))
     row_ids = np.lexsort((places[1], places[0]))
     compression = "GZIP" if selection.manifest.compression else ""
-    rows = 1 + _BYTES_PER_BATCH * split.rows // split.record_bytes
+    rows = split.rows_in(_BYTES_PER_BATCH)
     for file in split.shards:
         path, end = shards.path(file.path), count + (file.records or 0)
         try:
-            for batch in tf.data.TFRecordDataset(path, compression, _BYTES_PER_BATCH).batch(rows):
+            records = tf.data.TFRecordDataset(path, compression, _BYTES_PER_BATCH)
+            for batch in untuned(records.batch(rows)):
                 own, count = row_ids[count : count + len(batch)], count + len(batch)
                 if count > end or (
                     split.stamp and (places[2][own] != checks_of(batch).numpy()).any()

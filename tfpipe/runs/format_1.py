@@ -3,30 +3,17 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tfpipe.plumbing.scratch import scratch_folder
-from tfpipe.recipe import Recipe
 
 
 def config_of(config: dict[str, Any], has_crop: bool) -> dict[str, Any]:
     """It named crop by default, also where that did nothing."""
     augment = [each for each in config["augment"] if each != "crop" or has_crop]
     return config | {"augment": augment or ["none"], "target_weights": [1.0]}
-
-
-def with_its_defaults(given: Recipe, stored: Recipe) -> Recipe:
-    """For a run that is resumed, since what it left open would now be settled otherwise."""
-    if not (given.epochs or given.steps):
-        given = replace(given, epochs=stored.epochs)
-    if not (given.batch_size or given.batch_tokens):
-        given = replace(
-            given, batch_size=stored.batch_size, buckets=given.buckets or stored.buckets
-        )
-    return given
 
 
 def has_checkpoint(prefix: str) -> bool:

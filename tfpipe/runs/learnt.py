@@ -75,7 +75,7 @@ class Learnt:
         if keys is None:
             return replace(self, stages=(*self.stages, stage))
         if fold is not None:
-            keys = keys[selection.cells[selection.index_columns("cell")[0]]]
+            keys = keys[selection.marks_rows()]
         distinct, counts = np.unique(keys[keys != row_keys.EMPTY], return_counts=True)
         is_rare = row_keys.is_rare(distinct, counts, len(keys))
         # Good and Turing's estimate: a new row repeats an old one as often as the old ones do.

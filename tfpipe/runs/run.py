@@ -144,9 +144,14 @@ class Run:
         run = cls.find(folder)
         if run is None:
             raise UserError(f"{folder} is not a run: it has no {RUN}. `tfpipe train` makes one.")
-        if not run.is_finished:
-            raise UserError(f"The run {folder} is unfinished. Repeat its `tfpipe train` command.")
-        return run
+        return run.if_finished()
+
+    def if_finished(self) -> Self:
+        if not self.is_finished:
+            raise UserError(
+                f"The run {self.folder} is unfinished. Repeat its `tfpipe train` command."
+            )
+        return self
 
     def network(self, selection: Selection | None = None) -> Network:
         """The trained model; for a selection, with only the embeddings that it needs."""

@@ -38,8 +38,11 @@ def choose_widths(split: Split, count: int = AUTO_BUCKETS) -> list[int]:
     return widths[chosen[::-1]].tolist()
 
 
-def padding_share(split: Split, widths: list[int]) -> float:
+def mean_width(split: Split, widths: list[int]) -> float:
     slots = np.asarray(widths)[np.searchsorted(widths, split.lengths)]
-    return float(
-        1 - np.dot(split.lengths, split.length_counts) / np.dot(slots, split.length_counts)
-    )
+    return float(np.average(slots, weights=split.length_counts))
+
+
+def padding_share(split: Split, widths: list[int]) -> float:
+    mean_length = float(np.average(split.lengths, weights=split.length_counts))
+    return 1 - mean_length / mean_width(split, widths)

@@ -60,6 +60,10 @@ class Split:
     def record_files(self) -> list[File]:
         return [*self.shards, *self.rare_files]
 
+    def rows_in(self, size: int) -> int:
+        """How many rows of the mean size hold that many bytes. At least one."""
+        return 1 + size * self.rows // self.record_bytes
+
     @property
     def pages(self) -> Pages:
         return Pages(bytes.fromhex(self.stamp))

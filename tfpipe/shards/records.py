@@ -80,13 +80,10 @@ def _inflated(blocks: Iterator[bytes]) -> Iterator[bytes]:
         raise zlib.error("it is cut short")
 
 
-def read_groups(path: str, digest: Any = None) -> Iterator[list[bytes]]:
-    """Every record of a file, some megabytes at a time, with checksums checked.
-
-    A hashlib `digest` is given the file's bytes.
-    """
+def read_groups(path: str) -> Iterator[list[bytes]]:
+    """Every record of a file, some megabytes at a time, with checksums checked."""
     count, rest, pending = 0, b"", bytearray()
-    blocks = storage.blocks(path, _GROUP_BYTES, digest)
+    blocks = storage.blocks(path, _GROUP_BYTES)
     pieces: Iterator[bytes] = itertools.chain([start := next(blocks, b"")], blocks)
     pieces = _inflated(pieces) if _starts_compressed(start) else pieces
     try:

@@ -28,7 +28,8 @@ _ROWS_SAMPLED = 20_000
 
 
 def earlier_run(recipe: Recipe) -> Run | None:
-    return Run.open(recipe.model) if Run.find(recipe.model) else None
+    found = Run.find(recipe.model)
+    return found and found.if_finished()
 
 
 def learnt_before(recipe: Recipe) -> Learnt:
@@ -111,7 +112,7 @@ class Assembly:
         names = [*recipe.target, *filter(None, [recipe.weight])]
         keys = [key for name in names for key in self._features[name].default_outputs()]
         keys += [name for name in recipe.inputs if self._features[name].is_column]
-        fitting = 1 + index.WINDOW_BYTES * split.rows // split.record_bytes
+        fitting = split.rows_in(index.WINDOW_BYTES)
         most = _ROWS_SAMPLED * 1000 // sum(task.width for task in self.tasks)
         batches = self._load(keys, min(_ROWS_SAMPLED, self.selection.rows, fitting, most or 1))
         return next(batches.as_numpy_iterator())

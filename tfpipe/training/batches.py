@@ -68,10 +68,7 @@ def _filling(
     most = min(_MOST_TOKENS, max(fitting, longest))
 
     def mean_width(buckets: int) -> float:
-        widths = np.array(lengths.choose_widths(split, buckets))
-        return np.average(
-            widths[np.searchsorted(widths, split.lengths)], weights=split.length_counts
-        )
+        return lengths.mean_width(split, lengths.choose_widths(split, buckets))
 
     updates = rows * mean_width(lengths.AUTO_BUCKETS) / replicas / most
     shapes = int(np.clip(updates // _UPDATES_A_SHAPE, _FEWEST_SHAPES, lengths.AUTO_BUCKETS))

@@ -3,19 +3,23 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from tfpipe.backends.base import Backend
 from tfpipe.features.base import Feature
 from tfpipe.loader.balance import Balance, Mix
 from tfpipe.loader.selection import Selection
 from tfpipe.plumbing.errors import UserError, check_choice
 from tfpipe.recipe import Recipe, is_none
+from tfpipe.tasks.base import Task
 from tfpipe.training.assembly import Assembly
 from tfpipe.training.batches import usual_rows
 
-# In the study in docs/benchmarks.md, a balanced run peaks in its first epoch, in 60 to 250 updates.
+# The figures behind these are in docs/benchmarks.md.
 _VALIDATIONS_AN_EPOCH, _FEWEST_UPDATES_BETWEEN = 4, 25
-_FEWEST_UPDATES = 100
 _USES_THAT_OVERFIT = 1.5
+# Validation would catch the peak of a longer run, so with it a run is cut less short.
+_FEWEST_UPDATES, _FEWEST_VALIDATED_UPDATES = 100, 500
 
 
 def without_idle_targets(recipe: Recipe) -> Recipe:
@@ -58,12 +62,23 @@ def with_defaults(assembly: Assembly, inputs: list[Feature], backend: Backend) -
         return recipe
     steps = selection.rows / (recipe.batch_size or usual_rows(backend.replicas))
     epochs = max(assembly.kind.default_epochs(steps), *(each.default_epochs for each in inputs))
-    uses = _most_uses(selection.mix(balance_of(recipe)))
-    if is_none(eval_split) and uses > _USES_THAT_OVERFIT:
-        # Nothing will catch the peak, so rare rows come no more often than they would unbalanced.
-        enough = math.ceil(_FEWEST_UPDATES * recipe.accumulate / steps)
+    uses = _uses_of_rarer_class(selection.mix(balance_of(recipe)), first)
+    if uses > _USES_THAT_OVERFIT and (is_none(eval_split) or assembly.kind.learns_in_an_epoch):
+        # Rare rows then come no more often than they would unbalanced.
+        updates = _FEWEST_UPDATES if is_none(eval_split) else _FEWEST_VALIDATED_UPDATES
+        enough = math.ceil(updates * recipe.accumulate / steps)
         epochs = min(epochs, max(round(epochs / uses), enough))
     return replace(recipe, epochs=epochs)
+
+
+def _uses_of_rarer_class(mix: Mix, task: Task) -> float:
+    """Of a label's two. With more, the common ones still gain from further epochs."""
+    is_binary = task.is_balanced_by_default and task.width == 2
+    if not is_binary or task.name not in mix.features or mix.moving_epochs:
+        return 1
+    classes = mix.strata[:, mix.features.index(task.name)]
+    drawn, natural = (np.bincount(classes, each)[:2] for each in (mix.mean_quotas(0), mix.counts))
+    return float((drawn / np.maximum(natural, 1)).max())
 
 
 def validates_after(

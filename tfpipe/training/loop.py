@@ -122,7 +122,7 @@ class Loop:
             self._reporter.logs.profile(first <= progress.updates + 1 <= last)
             epoch_before = self._epoch()
             for _ in range(min(recipe.accumulate, self.ends[-1] - progress.batches)):
-                if stage != (stage := min(self._epoch(), self.objective.mix.ramp_epochs)):
+                if stage != (stage := min(self._epoch(), self.objective.mix.moving_epochs)):
                     self.stepper.set_facts(self.objective.facts(stage))
                 self.stepper.learn()
                 progress.batches += 1

@@ -38,7 +38,7 @@ class Objective:
 
     def facts(self, epoch: int) -> dict[str, np.ndarray]:
         mix, targets = self.mix, {task.name for task in self.tasks}
-        drawn = mix.mean_quotas(min(epoch, mix.ramp_epochs))
+        drawn = mix.mean_quotas(min(epoch, mix.moving_epochs))
         given = [n for n, name in enumerate(mix.features) if name not in targets]
         # A filler row's cell is -1.
         facts = {"class_of_cell": np.append(0, mix.class_of_cell).astype(np.int32)}

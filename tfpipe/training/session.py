@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from tfpipe.plumbing.errors import UserError, plain_disk_errors
 from tfpipe.plumbing.importing import Functions, names_function
 from tfpipe.plumbing.memory import releasing_memory
 from tfpipe.recipe import MAY_CHANGE, SHARDS, Recipe, is_none
-from tfpipe.runs import format_1, vocabulary
+from tfpipe.runs import vocabulary
 from tfpipe.runs.learnt import describe
 from tfpipe.runs.run import CHECKPOINTS, Run
 from tfpipe.tasks.base import along_outputs
@@ -95,11 +94,9 @@ def prepare(
     """Checks and builds everything, and writes nothing."""
     if not (existing := Run.find(output)) and shards.folder != storage.join(output, SHARDS):
         folders.check_is_empty(output, "the run")
-    if existing and existing.lineage is None:
-        given = format_1.with_its_defaults(given, existing.recipe)
     left_open = [name for name in _BY_THE_DEVICES if getattr(given, name) is None]
-    if existing and existing.left_open == left_open:
-        given = replace(given, **{name: getattr(existing.recipe, name) for name in left_open})
+    if existing and existing.left_open in (left_open, None):  # Format 1 did not note them.
+        given = given.completed(existing.recipe, left_open)
     selection = Selection.of(shards, given.train_split, given.fold)
     assembly = Assembly(defaults.without_idle_targets(given), selection)
     tasks = assembly.tasks  # A wrong target is named before a model is looked up.

@@ -9,7 +9,7 @@ from typing import Any
 
 from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
-from tfpipe.plumbing import hub, launcher, options, runtime, storage
+from tfpipe.plumbing import folders, hub, launcher, options, runtime, storage
 from tfpipe.plumbing.arguments import Data, checked
 from tfpipe.plumbing.errors import MissingOptions, UserError, listing
 from tfpipe.plumbing.importing import Functions
@@ -73,8 +73,7 @@ def settle(
         given["inputs"] = [
             name
             for name, each in manifest.spec.features.items()
-            if (each.role in ("content", "numbers") or getattr(each, "other", None))
-            and name not in (*given.get("target", ()), recipe.weight)
+            if each.is_input_by_default and name not in (*given.get("target", ()), recipe.weight)
         ]
     recipe = options.build(Recipe, {"model": "", "target": ()} | given, where)
     missing = {} if run else dict(_OUTPUT)
@@ -92,7 +91,7 @@ def _defaults(manifest: Manifest, recipe: Recipe, missing: dict[str, str]) -> di
     chosen = {}
     if not recipe.target:
         free = [f for f in features if f.name not in (*recipe.inputs, recipe.weight)]
-        labels = [f.name for f in free if f.role == "class" and not getattr(f, "other", None)]
+        labels = [f.name for f in free if f.role == "class" and not f.is_input_by_default]
         # The converter bins a number that is all there is to learn.
         labels = labels or [f.name for f in free if f.role == "numbers" and f.stratum_names]
         if len(labels) == 1:
@@ -151,9 +150,7 @@ def _convert(data: Any, path: str, run: str | None, recipe: Recipe) -> str:
     has_begun = storage.exists(storage.join(run, RUN))
     others = [n for n in storage.entries(run) if n not in _OWN_FILES and not n.startswith(".")]
     if (others and not has_begun) or (has_begun and not storage.exists(shards)):
-        raise UserError(
-            f"{run} holds other files ({listing(others, 3)}). Give a new folder for the run."
-        )
+        raise folders.occupied(run, others, "the run")
     spec = _kept_spec(data, path, run, recipe) if _is_inferred(path) else path
     description, where, base = read_description(spec)
     refusal = (

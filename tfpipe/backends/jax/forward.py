@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from jax.sharding import Mesh
 
-from tfpipe.backends.base import outputs_and_rows, run_ahead
+from tfpipe.backends.base import KeptStream, outputs_and_rows, run_ahead
 from tfpipe.backends.jax.programs import AXES, BY_ROW, WHOLE, Program, place, place_batch
 
 if TYPE_CHECKING:
@@ -38,16 +38,14 @@ class Forward:
     def __init__(self, mesh: Mesh, model: Callable, weights: list, feed: "Feed") -> None:
         self._mesh, self.weights, self._feed = mesh, weights, feed
         self.program = _program(mesh, functools.partial(outputs_and_rows, model), weights)
-        self._rested: Iterator | None = None
-        """The stream, if it stands at the start of a pass. Opening one takes over half a second."""
+        self._stream = KeptStream(lambda: feed.arrays(jax.process_index(), jax.process_count(), 0))
 
     def __call__(self) -> Iterator:
-        batches = self._rested or self._feed.arrays(jax.process_index(), jax.process_count(), 0)
-        self._rested, values = None, [place(self._mesh, each) for each in self.weights]
-        started = (
-            jax.copy_to_host_async(self.program(values, place_batch(self._mesh, next(batches))))
-            for _ in range(self._feed.steps_in(0))
-        )
-        for results in run_ahead(started, _STEPS_AHEAD):
-            yield jax.tree.map(np.asarray, results)
-        self._rested = batches
+        values = [place(self._mesh, each) for each in self.weights]
+        with self._stream.one_pass() as batches:
+            started = (
+                jax.copy_to_host_async(self.program(values, place_batch(self._mesh, next(batches))))
+                for _ in range(self._feed.steps_in(0))
+            )
+            for results in run_ahead(started, _STEPS_AHEAD):
+                yield jax.tree.map(np.asarray, results)

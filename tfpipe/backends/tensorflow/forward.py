@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfpipe.backends.base import TRACING, run_ahead
+from tfpipe.backends.base import TRACING, KeptStream, run_ahead
 from tfpipe.backends.feed import Feed
 from tfpipe.backends.tensorflow.distributing import distribute, in_turn, next_batch
 from tfpipe.backends.tensorflow.kernels import forgetting_gradients
@@ -26,14 +26,12 @@ class Forward:
         self._strategy, self._feed = strategy, feed
         self._function = forgetting_gradients()(function)
         self.traced = tf.function(self._call, autograph=False)
-        self._rested: Any = None
-        """The stream, if it stands at the start of a pass. Opening one takes over half a second."""
+        self._stream = KeptStream(functools.partial(distribute, feed, strategy, 0))
 
     def __call__(self) -> Iterator:
-        batches, self._rested = self._rested or distribute(self._feed, self._strategy, 0), None
-        for results in self._results(batches):
-            yield tf.nest.map_structure(np.asarray, results)
-        self._rested = batches
+        with self._stream.one_pass() as batches:
+            for results in self._results(batches):
+                yield tf.nest.map_structure(np.asarray, results)
 
     def _results(self, batches: Any) -> Iterator:
         return run_ahead(

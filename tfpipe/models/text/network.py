@@ -27,6 +27,7 @@ class TextNetwork(Network):
     """
 
     kind = "text"
+    learns_in_an_epoch = True
 
     @classmethod
     def claims(cls, source: str) -> bool:

@@ -33,12 +33,9 @@ def open_file(path: str, seeks: bool = True) -> Iterator[pa.NativeFile]:
         yield file
 
 
-def blocks(path: str, size: int = _BLOCK_BYTES, digest: Any = None) -> Iterator[bytes]:
-    """A hashlib `digest` is given each of them too."""
+def blocks(path: str, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
     with open_file(path, seeks=False) as file:
         while block := file.read(size):
-            if digest:
-                digest.update(block)
             yield block
 
 
