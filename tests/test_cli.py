@@ -60,6 +60,7 @@ def test_the_scripts_run_without_start_up_noise(reviews, tiny_bert, tmp_path, mo
         "'0':",
         "'1':",
         "Epoch",
+        str(tmp_path / "run"),
     ]
     assert train.stdout.startswith("77 rows: loss")
 
@@ -78,6 +79,27 @@ def test_a_mistake_is_one_message_and_status_2(tmp_path, capsys, source, output,
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "spec.yaml"]
+
+
+def test_input_of_the_wrong_sort_gets_advice_that_fits(trained, reviews, tmp_path, capsys):
+    (other := tmp_path / "other.csv").write_text("id,content\n1,some words\n")
+    (pictures := tmp_path / "pictures").mkdir()
+    Image.new("RGB", (4, 4)).save(pictures / "one.png")
+    for data, advice in [
+        (other, f"{other}: there is no column 'text', which the run reads"),
+        (pictures, "Give a table with 'text'"),
+        (pictures / "one.png", "Give its folder"),
+    ]:
+        assert run("predict", trained, data, "-o", tmp_path / "out.csv") == 2
+        assert advice in capsys.readouterr().err
+    assert run("verify", reviews) == 2
+    assert f"Did you mean {reviews}/shards?" in capsys.readouterr().err
+
+
+def test_shards_are_not_replaced_without_a_word(reviews, tmp_path, capsys):
+    for size, is_replaced in (("1MB", False), ("1MB", False), ("2MB", True)):
+        assert run("shard", reviews / "spec.yaml", "--shard-size", size, "-o", tmp_path) == 0
+        assert ("Replaced the earlier shards" in capsys.readouterr().err) == is_replaced
 
 
 def test_inspect_reports_what_the_source_holds(reviews, tmp_path, capsys):

@@ -140,6 +140,8 @@ def _verify(parser: Parser) -> Action:
     def run(shards: str) -> int:
         problems = tfpipe.verify(shards)
         print("\n".join(problems) or "All files are whole.")
+        if problems:
+            print("Restore these files, or delete them and convert again.", file=sys.stderr)
         return int(bool(problems))
 
     return run

@@ -20,7 +20,7 @@ def same(ours, theirs):
 def test_a_loop_gets_what_tensorflows_own_iterator_gives(reviews, options):
     dataset = tfpipe.load(reviews / "shards", epochs=1, **options)
     ours, theirs = list(dataset), list(dataset.take(-1))
-    assert len(ours) > 10
+    assert len(dataset) == len(ours) > 10
     same(ours, theirs)
 
     rows = iter(dataset)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -115,6 +116,8 @@ def convert(spec: Spec, base: str, folder: str, settings: Settings) -> Manifest:
         assert manifest is not None
         check_is_held()
         space.publish(manifest, current)
+        if current and not settings.adopting:
+            print(f"Replaced the earlier shards in {folder}.", file=sys.stderr)
         return manifest
 
 

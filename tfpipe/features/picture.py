@@ -14,6 +14,7 @@ from tfpipe.plumbing import ragged
 from tfpipe.plumbing.errors import UserError, require_extra
 
 MAX_PIXELS = 100_000_000
+PICTURE_TYPES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".dcm")
 DEFAULT_SIZE = (224, 224)
 
 # ImageNet's 8% suits long training from nothing. In a few epochs it would only lose the subject.

@@ -82,15 +82,9 @@ class Stream:
                 length,
                 passed,
             )
-            count = None if passed else length
         else:
             batches = self._batches(host, first, epochs, window, skipped, pad)
-            count = length and max(0, (epochs or 0) * length - start_step * host.replicas)
-        if epochs is None:
-            count = tf.data.INFINITE_CARDINALITY
-        if count is not None:
-            batches = batches.apply(tf.data.experimental.assert_cardinality(count))
-        return _unsharded(batches)
+        return _finished(batches, epochs, length, start_step * host.replicas)
 
     def examples(self, host: Host, epochs: Epochs, start: int) -> tf.data.Dataset:
         """Single rows, without padding. `start` counts this host's."""
@@ -110,9 +104,11 @@ class Stream:
             kept = batches.unbatch().skip(tf.cast(begin == first, tf.int64) * in_batch)
             return mapped(kept, _trimmed).prefetch(2 * EXAMPLES_DECODED_TOGETHER)
 
-        if epochs == "next":
-            return _unsharded(epoch_by_epoch(lambda n: rows(n, n + 1), first, length, passed))
-        return _unsharded(rows(first, epochs))
+        if epochs != "next":
+            return _finished(rows(first, epochs), epochs, length, start)
+        # Of unknown size, or Keras would stop before a remainder that is dropped, and so the end.
+        examples = epoch_by_epoch(lambda n: rows(n, n + 1), first, length, passed)
+        return _finished(examples, epochs, None, start)
 
     def _batches(
         self, host: Host, begin: Any, end: Any, first: int, skipped: int, pad: bool
@@ -169,8 +165,19 @@ class Stream:
         return with_static_shape(decoded, rows, only_width)
 
 
-def _unsharded(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """The hosts' shares are decided here; a strategy must not shard the stream again."""
+def _finished(
+    dataset: tf.data.Dataset, epochs: Epochs, length: int | None, start: int
+) -> tf.data.Dataset:
+    """With its size, if that is known. `length` is an epoch's, and `start` elements are passed."""
+    if epochs == "next":
+        count = None if length and start % length else length
+    elif epochs is None:
+        count = tf.data.INFINITE_CARDINALITY
+    else:
+        count = length and max(0, epochs * length - start)
+    if count is not None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
+    # The hosts' shares are decided here; a strategy must not shard the stream again.
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return untuned(dataset).with_options(options)

@@ -42,7 +42,9 @@ def describe_metrics(metrics: dict[str, Any]) -> str:
         if name in shown:
             line = f"  {brief(name)}: f1 {f1:.4f}, true rate {rates[name]:.4f}"
             line += f", mean probability {metrics['mean_probability'][name]:.4f}"
-            lines.append(f"{line}, predicted as {matrix[number]}" if is_square else line)
+            lines.append(
+                f"{line}, rows predicted as each class {matrix[number]}" if is_square else line
+            )
     if len(rates) > len(shown):
         lines.append(f"  and {len(rates) - len(shown):,} rarer classes, which the JSON form lists")
     for feature, groups in metrics.get("by", {}).items():

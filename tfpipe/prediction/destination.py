@@ -76,8 +76,7 @@ class Destination:
             folder = posixpath.dirname(folder)
             if any(storage.exists(storage.join(folder, name)) for name in (MANIFEST, RUN)):
                 return f"belongs to the shards or the run in {folder}"
-        reads = {column for feature in run.inputs for column in feature.columns}
-        if not reads <= {*columns} and table.has_inputs_of(run):
+        if not {*run.columns} <= {*columns} and table.has_inputs_of(run):
             return "holds data of the kind that the run reads"
         return None
 

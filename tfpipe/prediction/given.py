@@ -20,9 +20,8 @@ _LOSSLESS = {"format": "PNG", "compress_level": 0}
 
 
 def as_frame(data: Any, run: Run) -> pd.DataFrame:
-    columns = list(dict.fromkeys(name for feature in run.inputs for name in feature.columns))
     pictures = [each.columns[0] for each in run.inputs if isinstance(each, Picture)]
-    frame = data if isinstance(data, pd.DataFrame) else _Rows(columns, pictures).frame(data)
+    frame = data if isinstance(data, pd.DataFrame) else _Rows(run.columns, pictures).frame(data)
     for place in find_columns(pictures, list(map(str, frame.columns))).values():
         frame = frame.copy(deep=False)
         frame.isetitem(place, pd.Series(map(_as_file, frame.iloc[:, place]), frame.index, object))

@@ -18,12 +18,13 @@ from tfpipe.converter.inputs import parts_in
 from tfpipe.converter.settings import Settings
 from tfpipe.converter.sources import first_block, reads_text_files
 from tfpipe.features.base import Feature
+from tfpipe.features.picture import PICTURE_TYPES
 from tfpipe.features.string import String
 from tfpipe.features.text import Text
 from tfpipe.loader.opening import Shards
 from tfpipe.loader.selection import Selection
 from tfpipe.plumbing import storage
-from tfpipe.plumbing.errors import UserError, check_choice
+from tfpipe.plumbing.errors import UserError, check_choice, listing, suggest
 from tfpipe.runs.run import Run
 from tfpipe.shards.manifest import MANIFEST
 from tfpipe.spec.schema import Source, Spec
@@ -82,7 +83,7 @@ class Inputs:
 
     def has_inputs_of(self, run: Run) -> bool:
         """Whether this is a table with all the columns that the run reads."""
-        wanted = list({column for each in run.inputs for column in each.columns})
+        wanted = run.columns
         try:
             return len(first_block(self._source(run), self.base, wanted).columns) == len(wanted)
         except UserError:
@@ -100,7 +101,10 @@ class Inputs:
                 truth |= zip(task.truth_columns(), task.feature.columns, strict=True)
         if source.folder:
             if len(run.inputs) != 1 or not inputs[0].reads_files:
-                raise UserError(f"{self.path} has no {MANIFEST}, and the run reads no files.")
+                raise UserError(
+                    f"{self.path} is a folder without shards, and the run reads no files. "
+                    f"Give a table with {listing(run.columns)}."
+                )
             inputs = [
                 replace(each, columns=("folder" if n else "path",)) for n, each in enumerate(inputs)
             ]
@@ -114,6 +118,12 @@ class Inputs:
         wanted = [column for each in (*inputs, *strings) for column in each.columns]
         block = first_block(source, self.base, wanted, reads_text_files(inputs))
         present, files = block.columns, {each.columns[0] for each in inputs if each.reads_files}
+        if not source.folder and (absent := [n for n in run.columns if n not in present]):
+            raise UserError(
+                f"{self.path or 'DataFrame'}: there is no column {absent[0]!r}, which the run "
+                f"reads. {suggest(absent[0], block.available)} Rename it in the table, or read the "
+                "table as a --split of the run's spec that has `rename` or `header`."
+            )
         # Where training had the names of files, there may now be the files themselves.
         texts = (pa.string(), pa.large_string(), pa.string_view())
         contents = {
@@ -147,6 +157,8 @@ class Inputs:
         name = self.path.removeprefix(f"{self.base}/")
         if self.path and storage.is_folder(self.path) and not parts_in(self.path):
             return Source(folder=(name,))
+        if name.lower().endswith(PICTURE_TYPES):
+            raise UserError(f"{self.path} is one picture. Give its folder, or use a Predictor.")
         sources = [source for each in run.spec.splits.values() for source in each]
         if self._split:
             check_choice("split of the run's spec:", self._split, run.spec.splits)

@@ -62,6 +62,11 @@ class Run:
     def inputs(self) -> list[Feature]:
         return [self.spec.features[name] for name in self.recipe.inputs]
 
+    @property
+    def columns(self) -> list[str]:
+        """Of a table, that its inputs read."""
+        return list(dict.fromkeys(column for each in self.inputs for column in each.columns))
+
     def suits(self, tasks: list[Task], heads: list[Head]) -> bool:
         """Whether its last layer can serve them. In far other units it would never catch up."""
         if tasks != self.tasks or not self.units:

@@ -115,6 +115,8 @@ class Manifest:
         except (FileNotFoundError, NotADirectoryError):
             if is_table(folder) or os.path.isfile(folder):
                 raise UserError(f"{folder} is a file, not shards. {init_advice(folder)}") from None
+            if storage.exists(storage.join(folder, f"shards/{MANIFEST}")):
+                raise UserError(f"{folder} is not shards. Did you mean {folder}/shards?") from None
             raise UserError(
                 f"{folder} has no {MANIFEST}: it holds no shards, or their conversion did not "
                 "finish. Run `tfpipe shard` (again), or `tfpipe adopt` for another tool's files. "

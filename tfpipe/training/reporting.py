@@ -13,6 +13,7 @@ from tfpipe.loader.balance import Mix
 from tfpipe.plumbing import folders
 from tfpipe.plumbing.errors import listing
 from tfpipe.prediction.describing import SCALARS
+from tfpipe.runs.run import Run
 from tfpipe.spec.schema import Spec
 
 Callback = Callable[[dict[str, Any]], Any]
@@ -36,10 +37,17 @@ def describe_mix(mix: Mix, spec: Spec, targets: Sequence[str]) -> str:
         lines.append(f"  and {len(drawn) - _CLASSES_SHOWN:,} commoner classes")
     if others := [name for name in mix.features if name not in targets]:
         lines.append(
-            f"  Probabilities are true within each class of {listing(others)}. If the inputs do "
-            "not reveal it, they follow its drawn shares."
+            f"  Balancing {listing(others)} shifts no prediction if the inputs reveal it, as text "
+            "does its language. If not, predictions follow its drawn shares."
         )
     return "\n".join(lines)
+
+
+def describe_kept(run: Run, best: dict[str, Any] | None) -> str:
+    which = (
+        f"epoch {best['epoch']}, the best by {run.recipe.monitor}" if best else "its last update"
+    )
+    return f"{run.folder} holds the model of {which}."
 
 
 class Reporter:

@@ -67,6 +67,7 @@ def _train(loop: Loop, shards: Shards, callbacks: Sequence[Callback]) -> dict[st
             reporting.draw_curves(run.path("curves.png"), progress.losses, progress.history)
             run.finish(results)
             storage.remove(run.path(CHECKPOINTS))
+            print(reporting.describe_kept(run, progress.best), file=sys.stderr)
     backend.total(0)  # A worker that left early would take the chief down with it.
     return results
 

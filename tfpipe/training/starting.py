@@ -11,7 +11,7 @@ from tfpipe.features.picture import Picture
 from tfpipe.features.text import Text
 from tfpipe.plumbing import folders, hub, launcher, options, runtime, storage
 from tfpipe.plumbing.arguments import Data, checked
-from tfpipe.plumbing.errors import MissingOptions, UserError, listing
+from tfpipe.plumbing.errors import MissingOptions, UserError, brief, listing
 from tfpipe.plumbing.importing import Functions
 from tfpipe.recipe import RUN, SHARDS, SPEC, TABLE_MODEL, Recipe, gather_options, rejoined
 from tfpipe.shards.manifest import MANIFEST, Manifest
@@ -191,12 +191,11 @@ def _kept_spec(data: Any, path: str, run: str, recipe: Recipe) -> str:
             or storage.is_remote(path)
             or real(base) in (real(path), real(os.path.dirname(path)))
         )
-        if not (
-            storage.read(spec).startswith(f"# {heading}\n".encode()) and same_frame and same_place
-        ):
+        earlier = storage.read(spec).partition(b"\n")[0].decode(errors="replace").removeprefix("# ")
+        if not (earlier == heading and same_frame and same_place):
             raise UserError(
-                f"{spec} was inferred for other data or options. Give a new folder, or train on "
-                f"that spec: tfpipe train {spec} -o {run}"
+                f"{spec} was inferred for other data or options ({brief(earlier, 200)}). Give a "
+                f"new folder, or train on that spec: tfpipe train {spec} -o {run}"
             )
         return spec
     proposal = _propose(data, recipe)

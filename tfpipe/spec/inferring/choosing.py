@@ -8,11 +8,12 @@ from typing import Any
 
 from tfpipe.converter.readers.block import find_columns
 from tfpipe.converter.readers.folder import TEXT_TYPES, data_files
+from tfpipe.features.picture import PICTURE_TYPES
 from tfpipe.plumbing import options, storage
 from tfpipe.plumbing.errors import MissingOptions, UserError, listing, suggest
 from tfpipe.recipe import SAME_INPUTS, rejoined
 from tfpipe.spec.inferring import pretrained
-from tfpipe.spec.inferring.columns import LABEL_WORDS, PICTURE_TYPES, Profile
+from tfpipe.spec.inferring.columns import LABEL_WORDS, Profile
 from tfpipe.spec.inferring.named_files import locate
 from tfpipe.spec.inferring.sampling import sample_of
 from tfpipe.spec.schema import RESERVED_NAMES, Source

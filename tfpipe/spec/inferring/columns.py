@@ -15,7 +15,6 @@ from tfpipe.features.multilabel import items_in
 from tfpipe.features.numeric import DEFAULT_BINS
 from tfpipe.plumbing.errors import UserError, brief
 
-PICTURE_TYPES = (".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".dcm")
 LABEL_WORDS = {"label", "labels", "target", "class", "y"}
 
 _ID_WORDS = {"id", "ids", "uid", "uuid", "guid", "idx", "unnamed", "names"}

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tfpipe.converter.readers.folder import TEXT_TYPES
+from tfpipe.features.picture import PICTURE_TYPES
 from tfpipe.plumbing import storage
 from tfpipe.plumbing.errors import UserError, listing
-from tfpipe.spec.inferring.columns import PICTURE_TYPES, words_in
+from tfpipe.spec.inferring.columns import words_in
 
 _CELLS_TRIED = 15
 _PATH = re.compile(rb"(gs://.*\.\w{3,4})|[^\x00-\x1f:]{1,200}")
