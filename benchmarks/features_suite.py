@@ -166,7 +166,8 @@ def predicting(rows):
         yield f"predict {name}", both("predict", run, data, output=output, **options), theirs
     yield "Predictor", (None, call("Predictor", run, table)), theirs
     pictures = tree("tree", sorted(DATA.glob("clothing/val*/*/*.jpg")), rows // 500)
-    call("train", spec_for(pictures), seeing := fresh("other"), steps=1, batch_size=2)
+    once = {"steps": 1, "batch_size": 2, "eval_split": "none"}
+    call("train", DATA / "clothing" / "validation", seeing := fresh("other"), **once)
     yield (
         "predict pictures, tta",
         both("predict", seeing, pictures, output="tta.csv", tta="flip"),
