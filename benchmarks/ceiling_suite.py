@@ -96,7 +96,7 @@ def prepared(shards, is_plain):
 
     backend = backends.choose("jax", "mirrored", "bfloat16", [])
     backend = dataclasses.replace(backend, accelerator=Accelerator("TPU", "v5e", True, MEMORY))
-    recipe, whole = Recipe(model=XLMR, target=("toxic",)), step.Whole
+    recipe, whole = Recipe(model=XLMR, target=("toxic",), epochs=3), step.Whole
     if is_plain:
         mesh = jax.sharding.Mesh(backend.mesh.devices.T, backend.mesh.axis_names)
         backend = dataclasses.replace(backend, mesh=mesh)
