@@ -130,7 +130,8 @@ def test_a_stopped_prediction_clears_up_and_a_killed_one_is_cleared_up_after(old
     pd.DataFrame({"a": np.zeros(300_000), "b": 0}).to_csv(old / "large.csv", index=False)
     (out := tmp_path / "out").mkdir()
     command = [*support.COMMAND, "predict", old / "first", old / "large.csv", "-o", out / "p.csv"]
-    for number, status, left in ((signal.SIGTERM, 143, 0), (signal.SIGKILL, -9, 1)):
+    # A killed one leaves its folder and that folder's lock.
+    for number, status, left in ((signal.SIGTERM, 143, 0), (signal.SIGKILL, -9, 2)):
         with subprocess.Popen(command) as process:
             support.wait_until(lambda: any(out.glob(".*/scores")), process)
             process.send_signal(number)
