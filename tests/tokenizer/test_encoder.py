@@ -1,6 +1,7 @@
 import functools
 import itertools
 import json
+import shutil
 
 import pyarrow as pa
 import pytest
@@ -85,6 +86,21 @@ def test_a_changed_folder_is_not_served_from_the_cache(tmp_path):
         file.write("novel\n")
     after = bundle.facts_of(bundle.resolve(str(tmp_path)))
     assert after["vocabulary_size"] == before["vocabulary_size"] + 1
+
+
+def test_the_second_to_fill_a_cache_entry_leaves_nothing_behind(tmp_path, monkeypatch):
+    entry, export = tmp_path / "cache" / "entry", bundle._export_in_child
+
+    def overtaken(name, folder):
+        export(name, folder)
+        shutil.copytree(folder, entry)
+
+    (model := tmp_path / "model").mkdir()
+    support.write_tiny_model(model)
+    monkeypatch.setattr(bundle, "_cache_entry", lambda name: entry)
+    monkeypatch.setattr(bundle, "_export_in_child", overtaken)
+    assert bundle.resolve(str(model)) == bundle.read_bundle(str(entry))
+    assert list(entry.parent.iterdir()) == [entry]
 
 
 def test_a_tokenizer_folder_cannot_run_code(tmp_path):

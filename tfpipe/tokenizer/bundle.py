@@ -71,10 +71,10 @@ def resolve(name: str, base: str = "") -> Bundle:
     if cached := _cache_entry(name):
         with suppress(OSError):  # A read-only home, or another process was first.
             cached.parent.mkdir(parents=True, exist_ok=True)
-            filling = tempfile.mkdtemp(dir=cached.parent)
-            for file, content in bundle.items():
-                storage.write(storage.join(filling, file), content)
-            os.rename(filling, cached)
+            with tempfile.TemporaryDirectory(dir=cached.parent) as filling:
+                for file, content in bundle.items():
+                    storage.write(storage.join(filling, file), content)
+                os.rename(filling, cached)
     return bundle
 
 
