@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from harness import TINY, WORK, command, fresh, goemotions, heading, peer, row, timed, write_spec
@@ -26,13 +27,14 @@ TRAINER, TRAINER_RATES = "Trainer", (1e-4, 3e-4, 1e-3)
 AVERAGE_DECAY = 0.94
 
 
-def write_task(task):
+def write_task(task, read, model=TINY):
+    """`read` gives the table of a GoEmotions file, by its name."""
     splits = {}
     for split, name in (("train", "train"), ("validation", "dev")):
-        table = goemotions(name, TASKS[task])
+        table = read(name)
         splits[split] = WORK / f"{task}-{split}.csv"
         table.sample(min(ROWS, len(table)), random_state=0).to_csv(splits[split], index=False)
-    features = {"text": {"kind": "text", "tokenizer": TINY, "max_length": 64}, "y": "label"}
+    features = {"text": {"kind": "text", "tokenizer": model, "max_length": 64}, "y": "label"}
     command("shard", write_spec(splits, features), "-o", fresh(task))
     return list(splits.values())
 
@@ -112,7 +114,8 @@ def report(task, curves):
 
 
 def run():
-    cores, tables = sorted(os.sched_getaffinity(0)), list(map(write_task, TASKS))
+    cores = sorted(os.sched_getaffinity(0))
+    tables = [write_task(task, partial(goemotions, label=n)) for task, n in TASKS.items()]
     with ThreadPoolExecutor(len(TASKS)) as pool:
         found = list(pool.map(curves_of, cores, TASKS, tables))
     for task, curves in zip(TASKS, found, strict=True):

@@ -23,6 +23,7 @@ SUITES = (
     "batches",
     "gpu",
     "balancing",
+    "epochs",
     "repeats",
     "goemotions",
 )
