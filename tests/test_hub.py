@@ -111,6 +111,7 @@ def test_revisions_shards_conversions_and_refusals(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         variables = {
             "HF_HOME": str(tmp_path),
+            "HF_HUB_ETAG_TIMEOUT": "1500000000",  # As it may be set for a slow mirror.
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         }
         variables = (
